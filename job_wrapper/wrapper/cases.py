@@ -3,21 +3,19 @@
 import re
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from job_wrapper.record.summary import timestamp
 from job_wrapper.record.text import without_colours
 from job_wrapper.wrapper.literals import parse_metrics, parse_value
+from job_wrapper.wrapper.pattern_search import Hit, PatternSearch, named_groups
 from job_wrapper.wrapper.searching import contains
 
 LONGEST_LINE = 64 << 10
 MOST_CASES = 10_000
 _MOST_TEXT = 8 << 20
 _LONGEST_UNPARSED = 2000
-_LONGEST_OWN_LINE = 1000
-_LONGEST_UNTIMED_LINE = 100
-_SLOWEST_SEARCH_SECONDS = 0.1
 
 _START = re.compile(r"Running case: (?P<name>.{1,1000})")
 _RESULT = re.compile(r"Result of case (?P<name>.{1,1000}?): (?P<metrics>\{.*)")
@@ -37,11 +35,10 @@ class _Begun(NamedTuple):
 class CaseBook:
     """The cases of a run, in the order in which they began."""
 
-    def __init__(self, start_patterns: Iterable[str] = (), result_patterns: Iterable[str] = ()):
-        starts, results = [*map(re.compile, start_patterns)], [*map(re.compile, result_patterns)]
-        self.has_own_patterns = bool(starts or results)
-        self._own_starts, self._own_results = starts, results
-        self.too_slow: list[str] = []
+    def __init__(self, start_patterns: Sequence[str] = (), result_patterns: Sequence[str] = ()):
+        self._own_result_count = len(result_patterns)
+        patterns = [*result_patterns, *start_patterns]
+        self.own_patterns = PatternSearch(patterns) if patterns else None
         self.changed = threading.Event()
         self.overflowed = False
         self._lock = threading.Lock()
@@ -58,18 +55,16 @@ class CaseBook:
         latest = self._latest
         return latest.case["name"] if latest and latest.case["state"] == "running" else None
 
-    def read_line(self, line: str, stream: object = None) -> None:
-        line = _REPEATS.sub("", without_colours(line))
-        if _TRACE.match(line):
-            return
-        with self._lock:
-            if result := self._match(self._own_results, [_RESULT, _PLAIN_RESULT], line):
-                self._finish(result, stream)
-            elif start := self._match(self._own_starts, [_START], line):
-                self._begin(start["name"].strip(), stream)
-            else:
-                return
-        self.changed.set()
+    def read_line(self, line: str) -> None:
+        self.read_lines([line])
+
+    def read_lines(self, lines: Iterable[str], stream: object = None) -> None:
+        cleaned = (_REPEATS.sub("", without_colours(line)) for line in lines)
+        printed = [line for line in cleaned if not _TRACE.match(line)]
+        hits = self.own_patterns.search(printed) if self.own_patterns and printed else {}
+        for number, line in enumerate(printed):
+            if number in hits or " case" in line:
+                self._read(line, hits.get(number), stream)
 
     def cases(self, ended_at: float | None = None) -> list[dict[str, Any]]:
         """With the moment at which the workload ended, what is still open was interrupted."""
@@ -78,20 +73,29 @@ class CaseBook:
             cases = [dict(case) for case in self._cases]
         return cases if ended_at is None else interrupt(cases)
 
-    def _match(
-        self, own: list[re.Pattern[str]], built_in: list[re.Pattern[str]], line: str
-    ) -> re.Match[str] | None:
-        # A search keeps every other thread waiting, the one that watches the deadline too.
-        for pattern in list(own):
-            is_long = len(line) > _LONGEST_UNTIMED_LINE
-            began = time.thread_time() if is_long else 0
-            match = _first_match([pattern], line[-_LONGEST_OWN_LINE:])
-            if is_long and time.thread_time() - began > _SLOWEST_SEARCH_SECONDS:
-                own.remove(pattern)
-                self.too_slow.append(pattern.pattern)
-            if match:
-                return match
-        return _first_match(built_in, line)
+    def close(self) -> list[str]:
+        """End the search for cases, and say what it may have missed."""
+        warnings = []
+        if self.own_patterns:
+            self.own_patterns.close()
+            for pattern, fault in self.own_patterns.dropped.items():
+                warnings.append(f"The case pattern {pattern} {fault}, and was dropped.")
+        if self.overflowed:
+            warnings.append("There were too many cases to keep them all; the log has the rest.")
+        return warnings
+
+    def _read(self, line: str, own: Hit | None, stream: object) -> None:
+        """A result comes before a start, and the user's pattern before ours."""
+        with self._lock:
+            if own and own[0] < self._own_result_count:
+                self._finish(own[1], stream)
+            elif result := named_groups(_RESULT, line) or named_groups(_PLAIN_RESULT, line):
+                self._finish(result, stream)
+            elif start := own[1] if own else named_groups(_START, line):
+                self._begin(start["name"].strip(), stream)
+            else:
+                return
+        self.changed.set()
 
     def _begin(self, name: str, stream: object) -> None:
         # Two pipes have no order: a quick case's result may be read before its start.
@@ -106,8 +110,8 @@ class CaseBook:
             self._latest = _Begun(case, now)
             self._open.setdefault(name, []).append(self._latest)
 
-    def _finish(self, match: re.Match[str], stream: object) -> None:
-        groups = {key: text for key, text in match.groupdict().items() if text is not None}
+    def _finish(self, groups: dict[str, str], stream: object) -> None:
+        text = "".join([*groups, *groups.values()])
         name, printed = groups.pop("name").strip(), groups.pop("metrics", None)
         if begun := self._open.get(name):
             case, began = begun.pop()
@@ -117,12 +121,12 @@ class CaseBook:
         else:
             return
         case["state"] = "finished"
-        if not self._afford(match[0]):
+        if not self._afford(text):
             return
         metrics = parse_metrics(printed) if printed else None
         if printed and metrics is None:
             case["unparsed"] = printed[:_LONGEST_UNPARSED]
-        case["metrics"] = (metrics or {}) | {key: parse_value(text) for key, text in groups.items()}
+        case["metrics"] = (metrics or {}) | {key: parse_value(part) for key, part in groups.items()}
 
     def _add(self, name: str) -> dict[str, Any] | None:
         if len(self._cases) >= MOST_CASES or not self._afford(name):
@@ -149,13 +153,6 @@ def interrupt(cases: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
-def _first_match(patterns: list[re.Pattern[str]], line: str) -> re.Match[str] | None:
-    for pattern in patterns:
-        if (match := pattern.search(line)) and (match["name"] or "").strip():
-            return match
-    return None
-
-
 class CaseScanner:
     """Cuts one stream into lines for the book. A carriage return ends a line too."""
 
@@ -168,8 +165,8 @@ class CaseScanner:
         end = max(last_newline, chunk.rfind(b"\r", last_newline + 1)) + 1
         if end:
             first_end = _line_end(chunk, 0)
-            self._read([self._unfinished + chunk[:first_end]])
-            self._read(self._lines_worth_reading(chunk, first_end, end))
+            first = self._unfinished + chunk[:first_end]
+            self._read([first, *self._lines_worth_reading(chunk, first_end, end)])
             self._unfinished = b""
         self._unfinished = _clip(self._unfinished + chunk[end:])
 
@@ -178,12 +175,11 @@ class CaseScanner:
         self._read([line])
 
     def _read(self, lines: Iterable[bytes]) -> None:
-        for line in lines:
-            if self._book.has_own_patterns or b" case" in line:
-                self._book.read_line(_clip(line).decode(errors="replace"), stream=self)
+        wanted = (line for line in lines if self._book.own_patterns or b" case" in line)
+        self._book.read_lines((_clip(line).decode(errors="replace") for line in wanted), self)
 
     def _lines_worth_reading(self, chunk: bytes, start: int, end: int) -> Iterator[bytes]:
-        if self._book.has_own_patterns:
+        if self._book.own_patterns:
             yield from chunk[start:end].splitlines()
             return
         # Most output has no case in it, and one search of a chunk costs far less than its lines.

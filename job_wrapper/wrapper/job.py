@@ -252,10 +252,8 @@ class _Job:
             recorder.warn("The log passed its cap, so only its head and tail are saved.")
 
         recorder.save_json(names.CASES, self.cases.cases(ended_at))
-        for pattern in self.cases.too_slow:
-            recorder.warn(f"The case pattern {pattern} was too slow on a line, and was dropped.")
-        if self.cases.overflowed:
-            recorder.warn("There were too many cases to keep them all; the log has the rest.")
+        for warning in self.cases.close():
+            recorder.warn(warning)
         # In a cancel, large copies must not take the time that the small files need.
         copying = self.signals.deadline(1 if self.signals.cancelled_by else math.inf, leaving=2.2)
         recorder.collect_results(self.results, copying)

@@ -54,6 +54,7 @@ def test_where_the_pipe_cuts_makes_no_difference(forms, own_patterns, data):
     chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
     book = CaseBook(["never (?P<name>x)"] * own_patterns)
     assert brief(scan(*chunks, book=book)) == A_FINISHED * len(forms)
+    assert book.close() == []
 
 
 @pytest.mark.parametrize(

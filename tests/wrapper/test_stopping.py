@@ -272,10 +272,25 @@ def test_a_cancel_leaves_a_folder_of_many_files_for_later(shell):
     assert shell.record()["uploaded_artifact"]
 
 
-def test_a_slow_case_pattern_cannot_hold_up_the_timeout(shell):
-    lines = python("while True: print('x: ' * 1500)")
-    pattern = r"(?P<name>.*): .*: (?P<ops>\d+) ops/s"
-    flags = ["--timeout", "3", "--case-result", pattern, "--log-limit", "1MB"]
-    run = shell.run(lines, *flags, stdout=subprocess.DEVNULL, within=30)
+@pytest.mark.parametrize(
+    ("pattern", "repeats"),
+    [(r"(?P<name>.*): .*: .*: (?P<ops>\d+) ops/s", 1500), (r"(?P<name>(.+)+) took", 20)],
+    ids=["polynomial", "exponential"],
+)
+def test_a_slow_case_pattern_cannot_hold_up_the_timeout(shell, pattern, repeats):
+    lines = python(f"print('x: ' * {repeats}); print('BEGIN b')")
+    flags = ["--timeout", "3", "--case-result", pattern, "--case-start", r"BEGIN (?P<name>\w+)"]
+    run = shell.run(f"{lines}; sleep 60", *flags, within=30)
     assert run.code == 124
     assert any("too slow" in warning for warning in run.summary["warnings"])
+    assert [case["name"] for case in shell.record()["cases"]] == ["b"], "the other one goes on"
+
+
+def test_own_patterns_outlast_a_signal_to_the_whole_group(shell):
+    workload = "trap 'echo END a; exit' TERM; touch up; sleep 60 & wait"
+    wrapper = shell.start("run", workload, "--case-result", r"END (?P<name>\w+)")
+    shell.wait_for_file("up")
+    os.killpg(wrapper.pid, signal.SIGTERM)
+    assert wrapper.finish().summary["warnings"] == []
+    assert [case["state"] for case in shell.record()["cases"]] == ["finished"]
+    assert shell.processes() == []

@@ -1,0 +1,109 @@
+"""Searching lines with a user's patterns, in a process of its own, which runs this file.
+
+A search holds the interpreter's lock, and only a signal to the main thread ends it. In the wrapper,
+a pattern that backtracks without end would hold up the time limit. That process has only the
+standard library.
+"""
+
+import contextlib
+import marshal
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import IO, Any
+
+_LONGEST_LINE = 1000
+_SLOWEST_SEARCH_SECONDS = 0.1
+
+# The index of the first pattern that fits a line, and what its groups found.
+Hit = tuple[int, dict[str, str]]
+
+
+def named_groups(pattern: re.Pattern[str], line: str) -> dict[str, str] | None:
+    """None unless the pattern finds a name."""
+    if (match := pattern.search(line)) and (match["name"] or "").strip():
+        return {key: text for key, text in match.groupdict().items() if text is not None}
+    return None
+
+
+class PatternSearch:
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._patterns = list(patterns)
+        self.dropped: dict[str, str] = {}  # with the reason
+        # The mask is inherited. Platforms signal every process at once, and the lines that a
+        # cancelled workload prints last still count. It ends with its input.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", __file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def search(self, lines: list[str]) -> dict[int, Hit]:
+        """The hits by the index of their line. A pattern sees only the end of a long line."""
+        requests, replies = self._process.stdin, self._process.stdout
+        assert requests
+        assert replies
+        try:
+            _send((self._patterns, [line[-_LONGEST_LINE:] for line in lines]), requests)
+            hits: dict[int, Hit]
+            hits, too_slow = _receive(replies)
+        except (OSError, EOFError):
+            self.dropped = dict.fromkeys(self._patterns, "lost its process") | self.dropped
+            return {}
+        self.dropped |= dict.fromkeys(too_slow, "was too slow on a line")
+        return hits
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+
+def _send(value: Any, pipe: IO[bytes]) -> None:
+    # As one piece of bytes, or marshal would ask the pipe for each line by itself.
+    marshal.dump(marshal.dumps(value), pipe)
+    pipe.flush()
+
+
+def _receive(pipe: IO[bytes]) -> Any:
+    return marshal.loads(marshal.load(pipe))
+
+
+def _serve() -> None:
+    signal.signal(signal.SIGVTALRM, _interrupt)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGVTALRM])
+    too_slow: set[str] = set()
+    while True:
+        patterns, lines = _receive(sys.stdin.buffer)
+        hits: dict[int, Hit] = {}
+        for index, pattern in enumerate(map(re.compile, patterns)):
+            try:
+                for number, line in enumerate([] if pattern.pattern in too_slow else lines):
+                    if number not in hits and (groups := _search(pattern, line)):
+                        hits[number] = index, groups
+            except TimeoutError:
+                too_slow.add(pattern.pattern)
+        _send((hits, too_slow), sys.stdout.buffer)
+
+
+def _search(pattern: re.Pattern[str], line: str) -> dict[str, str] | None:
+    # It counts our CPU time, so a busy machine does not make a pattern seem slow.
+    signal.setitimer(signal.ITIMER_VIRTUAL, _SLOWEST_SEARCH_SECONDS)
+    groups = named_groups(pattern, line)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    return groups
+
+
+def _interrupt(_number: int, _frame: object) -> None:
+    raise TimeoutError
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(EOFError):
+        _serve()
