@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import time
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from job_wrapper.wrapper.cancel_requests import cancel_on_news, listen_for_cance
 from job_wrapper.wrapper.cases import CaseBook
 from job_wrapper.wrapper.checkpoints import Checkpoints
 from job_wrapper.wrapper.context import describe_context
+from job_wrapper.wrapper.copies import Copies, withdraw_summary
 from job_wrapper.wrapper.delivery import Delivery, describe_failures
 from job_wrapper.wrapper.endings import Ending
 from job_wrapper.wrapper.keeper import Keeper
@@ -37,6 +39,7 @@ from job_wrapper.wrapper.workload_files import ResultsFile, stamp_of
 from uploaders import Courier, Task
 
 _CLOSE_CALL = 0.85
+_COPY_SECONDS = 10
 
 
 def run(plan: Plan, signals: Signals, lifeline: int | None = None) -> int:
@@ -90,6 +93,7 @@ class _Job:
         self.output = Output(self.keeper.streams, self.folder, plan, masker, self.cases)
         self.log = make_logger(self.output.say, plan.log_format, masker, run_id)
         self.recorder.announce = self.log.warning
+        self.copies = Copies(self.log.warning, lambda: signals.deadline(_COPY_SECONDS, leaving=2.2))
         self.supervisor = Supervisor(plan, self.keeper, signals, self.output, masker)
         self.courier = Courier() if plan.destinations else None
 
@@ -140,7 +144,7 @@ class _Job:
         masked = self.recorder.masker.mask_values(context)
         is_whole = all(masked[key] == context[key] for key in ("command", "prepare_commands"))
         self.recorder.save_json(names.CONTEXT, masked | {"command_is_whole": is_whole})
-        self.recorder.withdraw_copy(self.plan.output_file)
+        withdraw_summary(self.plan.output_file)
 
     def run_commands(self) -> tuple[Ending, str]:
         """How the last command to run ended, and what to call that command."""
@@ -226,7 +230,7 @@ class _Job:
         self.count_total_time()
         self.recorder.save_summary()
         if self.was_cancelled and plan.output_file != str(self.results.path):
-            self.recorder.write_copy(plan.output_file, summary.to_json().encode())
+            self.copies.write(plan.output_file, summary.to_json().encode())
 
     def ask_prometheus(self) -> Metrics:
         if not (host := find_prometheus(os.environ)):
@@ -273,7 +277,7 @@ class _Job:
         self.summary.collected_metrics = has_numbers(metrics)
         content = self.recorder.masker.mask_json(to_json_bytes(metrics))
         self.recorder.save(names.METRICS, content)
-        self.recorder.write_copy(os.environ.get("METRICS_OUTPUT_JSON"), content)
+        self.copies.write(os.environ.get("METRICS_OUTPUT_JSON"), content)
 
     def collect_artifact(self, source: Path, deadline: Deadline) -> None:
         if os.path.isfile(source) and stamp_of(source) == self.artifact_before:
@@ -309,11 +313,13 @@ class _Job:
 
     def sign_off(self) -> None:
         self.keeper.dismiss()
-        self.recorder.publish(self.plan)
+        self.copies.publish(self.plan, self.summary)
         # After a limit was hit, a slow reader must not stretch the run much further.
         patience = 2 if self.summary.deadline_hit or self.supervisor.snapshot else 300
         self.output.drain(self.signals.deadline(patience, leaving=0.35))
         self.log.info("### Finished ###")
+        # With PYTHONWARNINGS set, Python would tell of our open pipes after the summary.
+        warnings.simplefilter("ignore")
         self.output.say_last(self.summary.to_line().encode(), self.signals.deadline(5, leaving=0.1))
 
     def count_total_time(self) -> None:

@@ -52,13 +52,12 @@ class PatternSearch:
         assert replies
         try:
             _send((self._patterns, [line[-_LONGEST_LINE:] for line in lines]), requests)
-            hits: dict[int, Hit]
             hits, too_slow = _receive(replies)
         except (OSError, EOFError):
             self.dropped = dict.fromkeys(self._patterns, "lost its process") | self.dropped
             return {}
         self.dropped |= dict.fromkeys(too_slow, "was too slow on a line")
-        return hits
+        return dict(hits)
 
     def close(self) -> None:
         self._process.kill()

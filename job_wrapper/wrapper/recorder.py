@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from job_wrapper.record import folder as names
-from job_wrapper.record.files import append_line, overwrite, replace_file, to_json_bytes
+from job_wrapper.record.files import replace_file, to_json_bytes
 from job_wrapper.record.folder import RunFolder
-from job_wrapper.record.summary import MAX_BYTES, Summary
+from job_wrapper.record.summary import Summary
 from job_wrapper.wrapper.delivery import Delivery, OnRetry
 from job_wrapper.wrapper.masking import Masker
-from job_wrapper.wrapper.plan import Plan
 from job_wrapper.wrapper.signals import Deadline
 from job_wrapper.wrapper.workload_files import (
     ResultsFile,
@@ -150,34 +149,9 @@ class Recorder:
             self.delivery.save()
         return errors
 
-    def write_copy(self, path: Path | str | None, content: bytes) -> None:
-        """Write one of the files that the user asked for outside the run's folder."""
-        if path:
-            with self._reporting(f"write {path}", keep=False):
-                overwrite(Path(path), content)
-
-    def withdraw_copy(self, path: str | None) -> None:
-        """Remove an earlier run's summary: if this run is lost, it would pass for ours."""
-        if path:
-            with contextlib.suppress(OSError):
-                if os.path.isfile(path) and b'"prepare_return_codes"' in _head(path):
-                    os.unlink(os.path.realpath(path))
-
-    def publish(self, plan: Plan) -> None:
-        """Put the final summary where the user asked for it."""
-        self.write_copy(plan.output_file, self.summary.to_json().encode())
-        if plan.summary_file:
-            with self._reporting(f"append to {plan.summary_file}", keep=False):
-                append_line(Path(plan.summary_file), self.summary.to_json())
-
     @contextlib.contextmanager
-    def _reporting(self, action: str, *, keep: bool = True) -> Iterator[None]:
+    def _reporting(self, action: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            (self.warn if keep else self.announce)(f"Could not {action}: {error.strerror}.")
-
-
-def _head(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read(MAX_BYTES)
+            self.warn(f"Could not {action}: {error.strerror}.")

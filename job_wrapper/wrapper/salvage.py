@@ -10,6 +10,7 @@ from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.log import join_log
 from job_wrapper.record.summary import Outcome, Summary, timestamp
 from job_wrapper.wrapper.cases import interrupt
+from job_wrapper.wrapper.copies import Copies
 from job_wrapper.wrapper.endings import KILLED_CODE
 from job_wrapper.wrapper.keeper import Totals
 from job_wrapper.wrapper.masking import Masker
@@ -46,7 +47,9 @@ def salvage_killed(
             soon = time.monotonic() + 1
             recorder.collect_artifact(Path(plan.artifact_path), lambda: soon)
         recorder.complete()
-    recorder.publish(plan)
+    # The keeper has seconds to live, and the summary line must still be printed.
+    soon = time.monotonic() + 1
+    Copies(lambda _problem: None, lambda: lambda: soon).publish(plan, summary)
     os.write(2, f"\n{summary.to_line()}\n".encode())
 
 

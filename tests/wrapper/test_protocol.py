@@ -54,6 +54,21 @@ def test_many_runs_share_a_summary_file(shell):
     assert sorted(json.loads(line)["return_code"] for line in lines) == list(range(8))
 
 
+def test_a_summary_file_that_nobody_reads_cannot_hold_a_cancel(shell):
+    os.mkfifo(shell.dir / "pipe")
+    wrapper = shell.start("run", "touch up; sleep 60", "--summary-file", "pipe")
+    shell.wait_for_file("up")
+    wrapper.terminate()
+    run = wrapper.finish(within=30)
+    assert (run.code, run.summary["outcome"]) == (143, "cancelled")
+    assert "nothing reads it" in run.stderr
+
+
+def test_the_summary_is_last_with_pythons_warnings_on(shell):
+    run = shell.run("true", "--case-start", "(?P<name>x)", env={"PYTHONWARNINGS": "default"})
+    assert SUMMARY_LINE.fullmatch(run.stderr.splitlines()[-1])
+
+
 def test_rays_own_command_line(shell):
     run = shell.run(
         "false\nfalse | true",
