@@ -6,13 +6,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from job_wrapper.wrapper.searching import contains
-from job_wrapper.wrapper.secrets import find_secrets, forms_of, fragments_of
+from job_wrapper.wrapper.secrets import NO_DIGEST, NO_PORT, find_secrets, forms_of, fragments_of
 
 MASK = b"***"
 
 _USER = rb'[^\s/:@"\[]{0,256}'
 _PASSWORD_BYTE = rb'[^\s/"]'
-_URL_PASSWORD = re.compile(rb"://%s:(%s{1,2048})@" % (_USER, _PASSWORD_BYTE))
+_URL_PASSWORD = re.compile(
+    rb"://%s:%s(%s{1,2048})@%s" % (_USER, NO_PORT.encode(), _PASSWORD_BYTE, NO_DIGEST.encode())
+)
 _UNFINISHED_PASSWORD = re.compile(rb"://%s:(%s{0,2048})\Z" % (_USER, _PASSWORD_BYTE))
 _UNFINISHED_USER = re.compile(rb":(/(/%s:?)?)?\Z" % _USER)
 _JSON_TOKEN = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"|[-+.\w]+')

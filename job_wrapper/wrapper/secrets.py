@@ -19,7 +19,9 @@ _HEADERS = "RAY_PROMETHEUS_HEADERS"
 # Upper case only: `key=len` in a script is no variable.
 _ASSIGNMENT = re.compile(r"""(?<![\w-])([A-Z0-9_]{1,200})=('[^']*'|"[^"$`]*"|[^\s'"$`;&|<>()]+)""")
 _TRACED_ASSIGNMENT = re.compile(rb"(?<![\w-])([A-Z0-9_]{1,200})=((?:'[^']*'|\\.|[^\s'\\])+)")
-_URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/]+)@")
+# `http://host:80?to=a@b` and `docker://image:tag@sha256:...` only look as if they had a password.
+NO_PORT, NO_DIGEST = r"(?![0-9]{1,5}\?\w{1,50}=)", r"(?!sha256:)"
+_URL_PASSWORD = re.compile(rf"://[^\s/:@]*:{NO_PORT}([^\s/]+)@{NO_DIGEST}")
 
 
 def looks_secret(name: str, value: str) -> bool:

@@ -50,16 +50,25 @@ class ResultsFile:
     def read(self) -> tuple[bytes, str | None]:
         """A small file with its secrets masked, and what there is to say about it."""
         original = self.path.read_bytes()
-        if fault := _fault_in(original):
-            return self._masker.mask(original), f"{fault}; it is kept as it is"
-        content = self._masker.mask_json(original)
-        return content, None if content == original else "held a secret's value, which is masked"
+        fault, text = _fault_in(original), _as_utf8(original)
+        masked = self._masker.mask(text) if fault else self._masker.mask_json(text)
+        if masked == text:
+            masked = self._masker.mask(original) if fault else original
+        if fault:
+            return masked, f"{fault}; it is kept as it is"
+        return masked, None if masked == original else "held a secret's value, which is masked"
 
     def masked_chunks(self, deadline: Deadline) -> Iterator[bytes]:
         stream = MaskedStream(self._masker)
         for chunk in _chunks(self.path, deadline):
             yield stream.feed(chunk)
         yield stream.flush()
+
+
+def _as_utf8(content: bytes) -> bytes:
+    """PowerShell writes UTF-16, in which a secret would not be found."""
+    encoding = json.detect_encoding(content)
+    return content if "8" in encoding else content.decode(encoding, "replace").encode()
 
 
 def _fault_in(content: bytes) -> str | None:

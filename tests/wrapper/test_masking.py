@@ -75,6 +75,8 @@ def test_a_refusal_is_masked_too(shell):
         ("DATABASE_URL", "pg://me:long-enough@db/x", True),
         ("RAY_PROMETHEUS_HEADERS", '{"Authorization": "long-enough"}', True),
         ("API_TOKEN", "short", False),
+        ("IMAGE", "docker://ubuntu:long-enough@sha256:0a1b", False),
+        ("SIGN_UP", "http://host:80?email=long-enough@example.com", False),
         ("TOKENIZER", "long-enough", False),
         ("KEYBOARD", "long-enough", False),
         ("AWS_WEB_IDENTITY_TOKEN_FILE", "/var/run/token", False),
@@ -87,6 +89,7 @@ def test_which_variables_are_secret(name, value, is_secret):
 
 
 PIECES = [b"abababab", b"ab", b"babXYZ123", b"XYZ", b"://", b"u", b":", b"pw", b"@", b"/", b"\n"]
+PIECES += [b"://u:", b"80?a=", b"@sha256:"]
 
 
 @settings(derandomize=True, max_examples=1500, deadline=None, database=None)
@@ -108,6 +111,18 @@ def test_a_results_files_numbers_are_never_garbled(shell):
     kept = {"rows": 1000000000, "share": 0.12345678904, "pin": "***", "a": "x***"}
     assert (shell.record()["results"], run.stdout) == (kept, "10000000\n")
     assert "held a secret" in run.summary["warnings"][0]
+
+
+@pytest.mark.parametrize("ending", ['"}', ""], ids=["valid", "cut off"])
+def test_a_results_file_in_utf_16_is_masked(shell, ending):
+    (shell.dir / "r").write_text(f'{{"a": "{TOKEN}{ending}', encoding="utf-16")
+    run = shell.run("cp r $TEST_OUTPUT_JSON", env={"API_TOKEN": TOKEN})
+    assert (shell.folder(run.summary) / "results.json").read_text() == '{"a": "***' + ending
+
+
+@pytest.mark.parametrize("url", ["docker://ubuntu:24.04@sha256:0a1b", "http://h:80?email=a@b"])
+def test_a_url_with_no_password_stays_whole(url):
+    assert Masker([]).mask_text(url) == url
 
 
 def test_a_secret_deep_in_a_large_chunk():
