@@ -40,7 +40,7 @@ class Summary:
 
     run_id: str
     name: str
-    started_at: str
+    started_at: str | None  # None for an ingested run whose source has no date
     schema_version: int = SCHEMA_VERSION
     outcome: Outcome | None = None
     reason: str = "The run is under way."
