@@ -1,6 +1,7 @@
 """Where a wrapper runs. Each back end is loaded on first use."""
 
 import importlib
+from typing import Any
 
 from job_wrapper.backends.contract import Backend, Fault, Handle, Job, JobState, JobStatus
 from job_wrapper.errors import Refusal
@@ -23,12 +24,16 @@ def find_backend(name: str) -> type[Backend]:
     if name not in known:
         names = ", ".join(sorted(known))
         raise Refusal(f"there is no back end {name!r}; there are: {names}", Code.COMMAND_LINE)
-    module, _, attribute = known[name].partition(":")
-    try:
-        backend: type[Backend] = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
-        raise Refusal(f"the back end {name!r} cannot be loaded: {error}", Code.SETUP) from None
+    backend: type[Backend] = load_class(known[name], f"the back end {name!r} cannot be loaded")
     return backend
+
+
+def load_class(reference: str, failure: str) -> Any:
+    module, _, attribute = reference.partition(":")
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError) as error:
+        raise Refusal(f"{failure}: {error}", Code.SETUP) from None
 
 
 def _from_other_packages() -> dict[str, str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, ClassVar
 
+from job_wrapper.errors import Refusal
 from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.summary import Summary
 from job_wrapper.record.verdict import Code
@@ -51,6 +52,11 @@ class OutOfMemory(Fault):
 
     def __init__(self, message: str) -> None:
         super().__init__(message, Code.WORKLOAD_FAILED)
+
+
+def bad(message: str) -> Refusal:
+    """The test asks for something that cannot be sent."""
+    return Refusal(message, Code.CONFIGURATION)
 
 
 class JobState(Enum):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import job_wrapper
-from job_wrapper.backends.contract import Backend, Fault, Handle, Job, JobState, JobStatus
+from job_wrapper.backends.contract import Backend, Fault, Handle, Job, JobState, JobStatus, bad
 from job_wrapper.errors import Refusal
 from job_wrapper.record.folder import RUNNING
 from job_wrapper.record.home import folder_of, home
@@ -38,7 +38,7 @@ class LocalBackend(Backend):
 
     def render(self, job: Job) -> dict[str, Any]:
         if not os.path.isdir(folder := job.plan.working_dir or "."):
-            raise Refusal(f"the working_dir {folder} does not exist", Code.CONFIGURATION)
+            raise bad(f"the working_dir {folder} does not exist")
         plan = json.loads(job.plan.to_json())
         return {"command": _COMMAND, "variables": dict(job.variables), "plan": plan}
 

@@ -1,11 +1,11 @@
 """What every place that a service can be deployed to provides."""
 
-import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from job_wrapper.backends import load_class
 from job_wrapper.backends.contract import Handle, Job
 from job_wrapper.errors import Refusal
 from job_wrapper.record.verdict import Code
@@ -101,9 +101,5 @@ class ServiceHost(ABC):
 def find_host(name: str) -> type[ServiceHost]:
     if name not in _BUILT_IN:
         raise Refusal(f"services cannot be deployed on {name!r}", Code.SETUP)
-    module, _, attribute = _BUILT_IN[name].partition(":")
-    try:
-        host: type[ServiceHost] = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
-        raise Refusal(f"services cannot be deployed on {name}: {error}", Code.SETUP) from None
+    host: type[ServiceHost] = load_class(_BUILT_IN[name], f"services cannot be deployed on {name}")
     return host

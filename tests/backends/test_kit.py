@@ -10,7 +10,7 @@ import zipfile
 import pytest
 
 from job_wrapper.backends import Job, kit
-from job_wrapper.backends.kit import archives, marks
+from job_wrapper.backends.kit import archives, marks, working_dir
 from job_wrapper.errors import Refusal
 from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.summary import Summary
@@ -216,18 +216,18 @@ def test_the_working_directory_goes_as_git_would_see_it(tmp_path):
     for name, target in {"link": "sub/top", "sub/loop": "..", "dangling": "nowhere"}.items():
         (tmp_path / name).symlink_to(target)
 
-    members = kit.read_working_dir(tmp_path)
+    members = kit.list_working_dir(tmp_path)
 
     assert sorted(members) == sorted([*sent, "link"])
-    assert members["link"].content == b"sub/top"
-    with_inputs = kit.read_working_dir(tmp_path, inputs=["build/", "*.log"])
+    assert members["link"].read_bytes() == b"sub/top"
+    with_inputs = kit.list_working_dir(tmp_path, inputs=["build/", "*.log"])
     assert with_inputs.keys() - members.keys() == {"build/x", "x.log"}
 
 
 def test_a_working_directory_that_is_absent_or_too_large_is_refused(tmp_path):
     with pytest.raises(Refusal, match="does not exist"):
-        kit.read_working_dir(tmp_path / "absent")
+        kit.list_working_dir(tmp_path / "absent")
     with (tmp_path / "weights.bin").open("wb") as sparse:
-        sparse.truncate(archives.MOST_WORKING_BYTES + 1)
+        sparse.truncate(working_dir.MOST_WORKING_BYTES + 1)
     with pytest.raises(Refusal, match=r"weights\.bin"):
-        kit.read_working_dir(tmp_path)
+        kit.list_working_dir(tmp_path)

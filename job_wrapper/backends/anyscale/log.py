@@ -1,6 +1,5 @@
 """A run's log, which Anyscale keeps as a list of chunks."""
 
-import re
 from collections.abc import Iterable
 
 from job_wrapper.backends.anyscale.api import Chunk
@@ -45,4 +44,4 @@ class Log:
             tail = tail[marked[-1].end() :]
         elif not has_bucket:
             return False
-        return bool(re.search(rf'### JSON \|[^|]*"{run_id}"[^|]*\| ###'.encode(), tail))
+        return bool(marks.summary_in(tail, run_id))

@@ -4,23 +4,23 @@ import json
 import math
 import os
 import re
-import shlex
-from dataclasses import replace
+import shutil
 from pathlib import Path
 from typing import Any
 
 from job_wrapper.backends import kit
 from job_wrapper.backends.anyscale.api import job_config
 from job_wrapper.backends.anyscale.compute import in_current_schema, without_nulls
-from job_wrapper.backends.contract import Job
+from job_wrapper.backends.contract import Job, bad
 from job_wrapper.backends.images import image_name
+from job_wrapper.backends.kit.working_dir import is_executable, open_source
+from job_wrapper.backends.ray.runtime_env import ENTRYPOINT, RuntimeEnv
 from job_wrapper.errors import Refusal
 from job_wrapper.record.verdict import Code
 from job_wrapper.suite import Test
 from job_wrapper.suite.anyscale import Anyscale
-from job_wrapper.suite.cluster import Byod, Cluster
+from job_wrapper.suite.cluster import Cluster
 from job_wrapper.suite.compute import ComputeError, compute_file, render_compute
-from job_wrapper.suite.variables import pairs
 
 _CLOUD_VARIABLES = ("ANYSCALE_CLOUD_NAME", "ANYSCALE_CLOUD_ID", "RELEASE_DEFAULT_CLOUD_ID")
 _PROJECT_VARIABLES = ("ANYSCALE_PROJECT", "RELEASE_DEFAULT_PROJECT")
@@ -34,28 +34,10 @@ class Submission:
         test = job.test
         section = test.anyscale or Anyscale.model_validate({})
         cluster = test.cluster or Cluster.model_validate({})
-        byod = cluster.byod or Byod.model_validate({})
         self.image = section.image
-        plain, _secret = kit.split_variables(job)
-        # Ray expands what `byod.runtime_env` holds, so the kit must not set those again.
-        expanded = plain.items() & pairs(byod.runtime_env or {}).items()
-        self._kit = kit.pack(
-            replace(job, variables=dict(p for p in job.variables.items() if p not in expanded)),
-            working_dir=".",
-        )
-        self._files = {
-            name: member
-            for name, member in kit.read_working_dir(
-                job.plan.working_dir or ".", inputs=job.test.inputs
-            ).items()
-            # They have been applied. The SDK would apply them to the kit and a stage's inputs too.
-            if Path(name).name != ".gitignore"
-        }
-        self._variables = {
-            "RAY_JOB_STOP_WAIT_TIME_S": str(kit.stop_seconds(job)),
-            "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1",  # as on the ray back end
-            **plain,
-        }
+        self._env = env = RuntimeEnv(job, (".gitignore",), kit.LOG_RECORD_BYTES)
+        # They have been applied. The SDK would apply them to the kit and a stage's inputs too.
+        env.own_files = {n: path for n, path in env.own_files.items() if path.name != ".gitignore"}
 
         compute = None if section.compute_config else compute_of(test)
         in_compute_file = compute.pop("cloud", None) if compute else None
@@ -66,7 +48,7 @@ class Submission:
         self._config = without_nulls(
             {
                 "name": self.name,
-                "entrypoint": f"exec {shlex.join(kit.entry_command(kit.FOLDER))}",
+                "entrypoint": ENTRYPOINT,
                 "image_uri": section.image and image_name(section.image, test.folder),
                 "ray_version": section.ray_version,
                 "registry_login_secret": section.registry_login_secret,
@@ -75,7 +57,7 @@ class Submission:
                 "project": section.project
                 or cluster.project_id
                 or _first(test, _PROJECT_VARIABLES),
-                "requirements": list(byod.pip) if byod.pip else None,
+                "requirements": env.pip or None,
                 "max_retries": 0,
                 "timeout_s": _backstop(job),
                 "tags": (section.tags or {})
@@ -85,29 +67,29 @@ class Submission:
         try:
             job_config(self._config)
         except (TypeError, ValueError) as error:
-            raise Refusal(f"Anyscale would refuse the job: {error}", Code.CONFIGURATION) from None
+            raise bad(f"Anyscale would refuse the job: {error}") from None
 
     def describe(self) -> dict[str, Any]:
+        env = self._env
         return {
-            "JobConfig": self._config | {"env_vars": self._variables | self._kit.masked_secrets},
-            "working_dir": {"files": sorted(self._files), kit.FOLDER: self._kit.describe()},
+            "JobConfig": self._config | {"env_vars": env.plain_variables | env.kit.masked_secrets},
+            "working_dir": {"files": sorted(env.own_files), kit.FOLDER: env.kit.describe()},
         }
 
     def stage(self, folder: Path, image_uri: str | None) -> dict[str, Any]:
         """Fill the folder that the SDK is to upload, and return the JobConfig's fields."""
-        ours = {f"{kit.FOLDER}/{name}": (data, False) for name, data in self._kit.files.items()}
         try:
-            for name, (content, is_executable) in {**self._files, **ours}.items():
+            for name, given in self._env.files.items():
                 (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(content)
-                path.chmod(0o755 if is_executable else 0o644)
+                with open_source(given) as source, path.open("wb") as target:
+                    shutil.copyfileobj(source, target)
+                path.chmod(0o755 if is_executable(given) else 0o644)
         except OSError as error:
             raise Refusal(f"the working_dir cannot be staged: {error}", Code.SETUP) from None
-        variables = self._variables | self._kit.secrets
         return self._config | {
             "image_uri": image_uri,
             "working_dir": str(folder),
-            "env_vars": variables,
+            "env_vars": self._env.plain_variables | self._env.kit.secrets,
         }
 
 

@@ -5,8 +5,11 @@ some platforms rewrite.
 """
 
 import base64
+import contextlib
 import re
 from collections.abc import Iterator
+
+from job_wrapper.record.summary import Summary
 
 START = "### JOB-WRAPPER "
 # With its frame, a line stays below the 4,096 bytes that a pipe takes in one piece.
@@ -14,6 +17,7 @@ _PART_BYTES = 2880
 # The most that a log may carry, zipped, and how much larger each part of it may be unzipped.
 MOST_RECORD_BYTES = 32 << 20
 MOST_EXPANSION = 8
+_SUMMARY = re.compile(rb"### JSON \|([^|]*)\| ###")
 
 
 def refusal_start(run_id: str) -> str:
@@ -25,6 +29,15 @@ def record_lines(run_id: str, archive: bytes) -> Iterator[str]:
     for offset in range(0, len(archive), _PART_BYTES):
         part = base64.b64encode(archive[offset : offset + _PART_BYTES]).decode()
         yield f"{START}{run_id} record {offset} |{part}| ###"
+
+
+def summary_in(log: bytes, run_id: str) -> Summary | None:
+    """The run's own final summary, if this piece of its log has it."""
+    for text in _SUMMARY.findall(log):
+        with contextlib.suppress(ValueError, TypeError, RecursionError):
+            if (summary := Summary.from_json(text)).run_id == run_id and summary.outcome:
+                return summary
+    return None
 
 
 def pattern(run_id: str) -> re.Pattern[bytes]:

@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 from job_wrapper.backends.contract import Job
 from job_wrapper.backends.kit import archives, marks
+from job_wrapper.backends.kit.working_dir import list_working_dir
 from job_wrapper.wrapper.context import describe_context, git_commit
 from job_wrapper.wrapper.masking import Masker
 from job_wrapper.wrapper.secrets import find_secrets, looks_secret
@@ -18,6 +19,7 @@ from uploaders import parse_uri
 
 # A name for the kit's folder, where it has to share the working directory.
 FOLDER = ".job-wrapper"
+LOG_RECORD_BYTES = 4 << 20
 
 _CARRIER = "JOB_WRAPPER_SECRET_"
 _SDK_FOR = {"s3": "s3", "gs": "gcs"}
@@ -62,7 +64,7 @@ def pack(
     working_dir: str | None = None,
     with_sdk: bool = True,
     home: str | None = None,
-    log_record_limit: int = 4 << 20,
+    log_record_limit: int = LOG_RECORD_BYTES,
 ) -> Kit:
     """Raises Refusal. It reads files and changes nothing, so `render` may call it.
 
@@ -121,7 +123,7 @@ def pack(
     if sdk and with_sdk:
         files["sdk.zip"] = archives.sdk_zip(sdk)
     if working_dir is None:
-        members = archives.read_working_dir(plan.working_dir or ".", inputs=job.test.inputs)
+        members = list_working_dir(plan.working_dir or ".", inputs=job.test.inputs)
         files["work.zip"] = archives.make_zip(members)
     return Kit(files, secrets)
 

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import requests
 
-from job_wrapper.backends.contract import Fault
+from job_wrapper.backends.contract import Fault, bad
 from job_wrapper.errors import Refusal
 from job_wrapper.record.verdict import Code
 
@@ -64,7 +64,7 @@ class Dashboard:
         if not answer.ok and "already exists" in answer.text:  # an earlier try went through
             return
         if answer.status_code == 400:
-            raise Refusal(f"Ray refused the job: {_last_line(answer.text)}", Code.CONFIGURATION)
+            raise bad(f"Ray refused the job: {_last_line(answer.text)}")
         self._checked(answer)
 
     def job(self, job_id: str) -> dict[str, Any] | None:

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from job_wrapper.backends.contract import Backend, Fault, Handle, Job, JobState, JobStatus
+from job_wrapper.backends.contract import Backend, Fault, Handle, Job, JobState, JobStatus, bad
 from job_wrapper.backends.images import ImageBuilder
 from job_wrapper.backends.images_recipe import Recipe, read_recipe
 from job_wrapper.backends.sagemaker import downloads, records
@@ -15,7 +15,7 @@ from job_wrapper.backends.sagemaker.aws import Aws, default_region, explained, p
 from job_wrapper.backends.sagemaker.ecr import prepare_push
 from job_wrapper.backends.sagemaker.logs import Streams
 from job_wrapper.backends.sagemaker.payload import Payload, launch_files, pack_kit, read_payload
-from job_wrapper.backends.sagemaker.places import UNKNOWN_ACCOUNT, Places, Storage, bad, job_name
+from job_wrapper.backends.sagemaker.places import UNKNOWN_ACCOUNT, Places, Storage, job_name
 from job_wrapper.backends.sagemaker.request import build_request, state_name
 from job_wrapper.backends.sagemaker.role import ensure_role, policy_for
 from job_wrapper.backends.sagemaker.status import read_status

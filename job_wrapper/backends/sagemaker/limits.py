@@ -7,7 +7,7 @@ from typing import Any
 
 import botocore.session
 
-from job_wrapper.backends.sagemaker.places import bad
+from job_wrapper.backends.contract import bad
 
 
 def check_request(request: dict[str, Any]) -> None:

@@ -1,14 +1,12 @@
 """A job's CloudWatch streams, one an instance, as one log."""
 
-import contextlib
-import re
 from typing import Any
 
+from job_wrapper.backends.kit import marks
 from job_wrapper.backends.sagemaker.aws import unless
 from job_wrapper.record.summary import Summary
 
 LOG_GROUP = "/aws/sagemaker/TrainingJobs"
-_SUMMARY = re.compile(r"### JSON \|([^|]*)\| ###\s*$")
 
 
 class Streams:
@@ -61,12 +59,10 @@ class Streams:
     def _without_summary(self, message: str, host: str) -> list[str]:
         lines = []
         for line in message.removesuffix("\n").split("\n"):
-            with contextlib.suppress(ValueError, TypeError):
-                summary = Summary.from_json(match[1]) if (match := _SUMMARY.search(line)) else None
-                if summary and summary.run_id == self._run_id and summary.outcome:
-                    self.summaries[host] = summary
-                    continue
-            lines.append(line)
+            if summary := marks.summary_in(line.encode(errors="replace"), self._run_id):
+                self.summaries[host] = summary
+            else:
+                lines.append(line)
         return lines
 
     def _host_of(self, stream: str) -> str:

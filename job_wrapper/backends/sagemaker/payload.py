@@ -7,10 +7,11 @@ from pathlib import Path
 
 import botocore
 
-from job_wrapper.backends.contract import Job
-from job_wrapper.backends.kit import Kit, make_zip, pack, read_working_dir
+from job_wrapper.backends.contract import Job, bad
+from job_wrapper.backends.kit import LOG_RECORD_BYTES, Kit, list_working_dir, make_zip, pack
+from job_wrapper.backends.kit.working_dir import is_executable, reading_working_dir
 from job_wrapper.backends.sagemaker import instance
-from job_wrapper.backends.sagemaker.places import Places, bad
+from job_wrapper.backends.sagemaker.places import Places
 from job_wrapper.backends.sagemaker.storage import Tree
 from job_wrapper.units import format_size
 from job_wrapper.wrapper.plan import Destinations
@@ -33,11 +34,13 @@ def read_payload(job: Job, places: Places) -> Payload:
     folders = {name: _read_folder(path, name) for name, path in local.items()}
     # Sent with the code as well, a sharded folder would reach every instance whole.
     apart = tuple(f"{os.path.relpath(path, root)}/" for path in local.values())
-    sent = read_working_dir(root, inputs=job.test.inputs)
+    sent = list_working_dir(root, inputs=job.test.inputs)
     code = {k: v for k, v in sent.items() if not k.startswith(apart)}
-    if code:  # SageMaker refuses an empty channel
-        folders[instance.CODE_CHANNEL] = Tree({name: code[name].content for name in code})
-    return Payload(folders, [name for name, member in code.items() if member.is_executable])
+    with reading_working_dir():
+        # Read now: a file here, such as our own redirected output, may change before it is sent.
+        if contents := {name: path.read_bytes() for name, path in code.items()}:
+            folders[instance.CODE_CHANNEL] = Tree(contents)  # SageMaker refuses an empty channel
+        return Payload(folders, [name for name, path in code.items() if is_executable(path)])
 
 
 def pack_kit(job: Job, places: Places) -> Kit:
@@ -45,7 +48,7 @@ def pack_kit(job: Job, places: Places) -> Kit:
     records = Destinations(root=str(places.storage.records(job.run_id)))
     sent = replace(job, plan=replace(job.plan, destinations=records))
     # The runner could not tell apart the records of several instances in one log.
-    limit = (4 << 20) * (places.section.instance_count == 1)
+    limit = LOG_RECORD_BYTES * (places.section.instance_count == 1)
     kit = pack(sent, working_dir=".", log_record_limit=limit)
     if (size := len(json.dumps(kit.secrets))) > _MOST_SECRET_BYTES:
         raise bad(f"the test's secrets take {format_size(size)}; Secrets Manager holds 64KiB")

@@ -5,9 +5,8 @@ import json
 import re
 from dataclasses import dataclass
 
+from job_wrapper.backends.contract import bad
 from job_wrapper.backends.sagemaker.aws import partition_of
-from job_wrapper.errors import Refusal
-from job_wrapper.record.verdict import Code
 from job_wrapper.suite.image import ImageBuild
 from job_wrapper.suite.sagemaker import SageMaker
 from uploaders import Location, parse_uri
@@ -135,7 +134,3 @@ def s3_location(uri: str, key: str) -> Location:
     except ValueError as error:
         raise bad(f"`{key}`: {error}") from None
     raise bad(f"`{key}` must be a URI such as s3://bucket/prefix")
-
-
-def bad(message: str) -> Refusal:
-    return Refusal(message, Code.CONFIGURATION)

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from job_wrapper.backends.contract import Job
+from job_wrapper.backends.contract import Job, bad
 from job_wrapper.backends.kit import entry_command
 from job_wrapper.backends.sagemaker.instance import CHANNELS, LAUNCH_CHANNEL
 from job_wrapper.backends.sagemaker.limits import check_request
 from job_wrapper.backends.sagemaker.payload import Payload
-from job_wrapper.backends.sagemaker.places import Places, bad, job_name
+from job_wrapper.backends.sagemaker.places import Places, job_name
 from job_wrapper.record.home import path_segment
 
 _LONGEST_RUN = 28 * 24 * 3600

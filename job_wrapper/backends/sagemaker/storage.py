@@ -1,18 +1,20 @@
 """What is put in S3 for a job, and taken out again."""
 
 import hashlib
-import io
 import json
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
+from job_wrapper.backends.contract import bad
+from job_wrapper.backends.kit.working_dir import open_source
 from job_wrapper.backends.sagemaker.aws import PARALLEL_REQUESTS, Aws, unless
 from job_wrapper.backends.sagemaker.places import Storage
 from job_wrapper.errors import Refusal
 from job_wrapper.record.verdict import Code
+from job_wrapper.wrapper.stage_outputs import digest_of
 from uploaders import Location
 
 Item = TypeVar("Item")
@@ -27,12 +29,8 @@ class Tree:
 
     def __init__(self, files: Mapping[str, Path | bytes]) -> None:
         self.files = files
-        self.digests = {name: _digest(self.open(name)) for name in files}
-        self.digest = _digest(io.BytesIO(json.dumps(self.digests, sort_keys=True).encode()))
-
-    def open(self, name: str) -> BinaryIO:
-        source = self.files[name]
-        return io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
+        self.digests = {name: _digest(source) for name, source in files.items()}
+        self.digest = _digest(json.dumps(self.digests, sort_keys=True).encode())
 
 
 class Bucket:
@@ -66,11 +64,11 @@ class Bucket:
             with unless(*ABSENT):
                 self._s3.copy(*copy, Callback=self.stop_if_cancelled)
                 return False
-            with tree.open(name) as file:
+            with open_source(tree.files[name]) as file:
                 self._s3.upload_fileobj(file, *original.values(), Callback=self.stop_if_cancelled)
-            if _digest(tree.open(name)) != tree.digests[name]:
+            if _digest(tree.files[name]) != tree.digests[name]:
                 self._s3.delete_object(**original)
-                raise Refusal(f"{name} changed while it was being sent", Code.CONFIGURATION)
+                raise bad(f"{name} changed while it was being sent")
             self._s3.copy(*copy, Callback=self.stop_if_cancelled)
             return True
 
@@ -118,9 +116,5 @@ class Bucket:
             return list(pool.map(act, items))
 
 
-def _digest(file: BinaryIO) -> str:
-    digest = hashlib.sha256()
-    with file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+def _digest(source: Path | bytes) -> str:
+    return hashlib.sha256(source).hexdigest() if isinstance(source, bytes) else digest_of(source)

@@ -1,0 +1,103 @@
+"""Which files of a test's folder are sent."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from pathspec import GitIgnoreSpec
+
+from job_wrapper.backends.contract import bad
+from job_wrapper.record.home import home
+from job_wrapper.units import format_size
+
+MOST_WORKING_BYTES = 500 << 20
+
+_NEVER_SENT = {".git", ".venv", "venv", "__pycache__"}
+_Rules = list[tuple[Path, GitIgnoreSpec]]
+
+
+def list_working_dir(
+    folder: Path | str,
+    ignore_files: tuple[str, ...] = (".gitignore",),
+    *,
+    inputs: Iterable[str] | None = None,
+) -> dict[str, Path]:
+    """The files to send, by relative path. Links are followed, as the targets are not there.
+
+    `inputs`, a test's own, are files, folders and globs that go even if they are ignored.
+    """
+    root, total = Path(folder), 0
+    if not root.is_dir():
+        raise bad(f"the working_dir {root} does not exist")
+    sizes: dict[Path, int] = {}
+    with reading_working_dir():
+        for path in _files(root, ignore_files, inputs or ()):
+            if path not in sizes:
+                with path.open("rb") as file:  # so that one we may not read is refused now
+                    total += sizes.setdefault(path, file.seek(0, os.SEEK_END))
+            if total > MOST_WORKING_BYTES:
+                raise bad(
+                    f"the working_dir {root} holds more than the "
+                    f"{format_size(MOST_WORKING_BYTES)} that can be sent; list large files, such "
+                    f"as {max(sizes, key=sizes.__getitem__)}, in its .gitignore"
+                )
+        return {_name_of(path, root): path for path in sizes}
+
+
+@contextlib.contextmanager
+def reading_working_dir() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise bad(f"the working_dir cannot be sent: {error}") from None
+
+
+def open_source(source: Path | bytes) -> BinaryIO:
+    return io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
+
+
+def is_executable(source: Path | bytes) -> bool:
+    return isinstance(source, Path) and bool(source.stat().st_mode & 0o100)
+
+
+def _files(root: Path, ignore_files: tuple[str, ...], inputs: Iterable[str]) -> Iterator[Path]:
+    closed = {root.resolve(), home().resolve()}
+    yield from _walk(root, ignore_files, [], closed)
+    for pattern in map(os.path.normpath, inputs):
+        for path in [root / pattern] if (root / pattern).exists() else root.glob(pattern):
+            yield from _walk(path, (), [], closed) if path.is_dir() else [path] * path.is_file()
+
+
+def _name_of(path: Path, root: Path) -> str:
+    name = path.relative_to(root).as_posix()
+    if os.fsencode(name).decode(errors="replace") != name:
+        raise ValueError(f"the name {name!r} is not UTF-8")
+    return name
+
+
+def _walk(
+    folder: Path, ignore_files: tuple[str, ...], rules: _Rules, closed: set[Path]
+) -> Iterator[Path]:
+    for name in ignore_files:
+        if (folder / name).is_file():
+            lines = (folder / name).read_text("utf-8-sig", errors="replace").splitlines()
+            rules = [(folder, GitIgnoreSpec.from_lines(lines)), *rules]
+    for path in sorted(folder.iterdir()):
+        if path.name in _NEVER_SENT or _is_ignored(path, rules):
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and (real := path.resolve()) not in closed:
+            yield from _walk(path, ignore_files, rules, closed | {real})
+
+
+def _is_ignored(path: Path, rules: _Rules) -> bool:
+    """As in git, the nearest file that has a word on it decides."""
+    for base, spec in rules:
+        name = path.relative_to(base).as_posix() + "/" * path.is_dir()
+        if (is_ignored := spec.check_file(name).include) is not None:
+            return is_ignored
+    return False

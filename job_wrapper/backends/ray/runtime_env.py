@@ -1,0 +1,39 @@
+"""What a job's driver is given, on Ray and so on Anyscale."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from job_wrapper.backends import kit
+from job_wrapper.backends.contract import Job
+from job_wrapper.suite.variables import pairs
+
+ENTRYPOINT = f"exec {shlex.join(kit.entry_command(kit.FOLDER))}"
+
+
+class RuntimeEnv:
+    def __init__(self, job: Job, ignore_files: tuple[str, ...], log_record_limit: int) -> None:
+        byod = job.test.cluster.byod if job.test.cluster else None
+        self.pip = list(byod.pip or ()) if byod else []
+        plain, _secret = kit.split_variables(job)
+        # The kit sets variables to the letter, but Ray's own suites count on Ray to expand these,
+        # as in LD_LIBRARY_PATH=$LD_LIBRARY_PATH:/more.
+        expanded = plain.items() & pairs(byod.runtime_env or {} if byod else {}).items()
+        literal = replace(
+            job, variables=dict(p for p in job.variables.items() if p not in expanded)
+        )
+        self.kit = kit.pack(literal, working_dir=".", log_record_limit=log_record_limit)
+        folder = job.plan.working_dir or "."
+        self.own_files = kit.list_working_dir(folder, ignore_files, inputs=job.test.inputs)
+        self.plain_variables = {
+            "RAY_JOB_STOP_WAIT_TIME_S": str(kit.stop_seconds(job)),
+            # The workload's own runtime_env is then merged over this one, and not refused.
+            "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1",
+            **plain,
+        }
+
+    @property
+    def files(self) -> dict[str, Path | bytes]:
+        """The working directory, with the kit in it."""
+        ours = {f"{kit.FOLDER}/{name}": content for name, content in self.kit.files.items()}
+        return {**self.own_files, **ours}
