@@ -32,6 +32,7 @@ CREDENTIALS = {
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 THOUSAND = "for i in $(seq 1000); do sleep 600 & done"
+HURRIED_WRAPPER = str(Path(__file__).resolve().with_name("hurried_wrapper.py"))
 QUIET = subprocess.DEVNULL
 
 
@@ -83,10 +84,12 @@ def minio() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def watching(workload: str, *flags: str) -> Iterator[list[psutil.Process]]:
+def watching(
+    workload: str, *flags: str, run: tuple[str, ...] = RUN
+) -> Iterator[list[psutil.Process]]:
     """Our own processes, once the workload has touched the file `up`."""
     Path("up").unlink(missing_ok=True)
-    with subprocess.Popen([*RUN, workload, *flags], stdout=QUIET, stderr=QUIET) as wrapper:
+    with subprocess.Popen([*run, workload, *flags], stdout=QUIET, stderr=QUIET) as wrapper:
         try:
             wait_until(Path("up").exists)
             process = psutil.Process(wrapper.pid)
@@ -97,7 +100,13 @@ def watching(workload: str, *flags: str) -> Iterator[list[psutil.Process]]:
 
 def start_to_finish() -> str:
     bare = functools.partial(seconds, sys.executable, "-I", "-S", "-c", "pass")
-    return f"{ratio(lambda: seconds(*RUN, 'true'), bare, 21)} a bare Python's start"
+    libraries = (
+        "import gc, os; gc.disable(); import argparse, ctypes, dataclasses, pathlib, psutil, "
+        "subprocess, job_wrapper.wrapper.messages; os._exit(0)"  # the last one loads structlog
+    )
+    floor = ratio(lambda: seconds(sys.executable, "-c", libraries), bare, 21)
+    ours = ratio(lambda: seconds(*RUN, "true"), bare, 21)
+    return f"{ours} a bare Python's start; importing our libraries takes {floor}"
 
 
 def exit_to_exit() -> str:
@@ -145,17 +154,41 @@ def cpu_while_watching() -> str:
 
 
 def slowdown() -> str:
+    """A virtual machine's speed drifts by more than we take, so two figures are given.
+
+    The time that the workers spend off their cores does not depend on that speed, but misses what
+    we do to their caches. The clock sees everything, and needs many pairs.
+    """
     # One process for each core, so that there is no idle one for us to hide on.
-    work = "import time; t = time.time(); sum(range(150_000_000)); print(time.time() - t)"
-    script = f"for i in $(seq {os.cpu_count()}); do {sys.executable} -c '{work}' & done; wait"
+    work = (
+        "import os, sys, time; os.sched_setaffinity(0, [int(sys.argv[1])]); "
+        "wall, cpu = time.perf_counter(), time.process_time(); sum(range(int(sys.argv[2]))); "
+        "print(time.perf_counter() - wall, time.process_time() - cpu)"
+    )
 
-    def under(*command: str) -> float:
+    def under(command: tuple[str, ...], steps: int) -> tuple[float, float]:
+        workers = (f"{sys.executable} -c '{work}' {n} {steps} &" for n in os.sched_getaffinity(0))
+        script = f"{' '.join(workers)} wait"
         done = subprocess.run([*command, script], capture_output=True, text=True, check=True)
-        return statistics.mean(map(float, done.stdout.split()))
+        numbers = [*map(float, done.stdout.split())]
+        return sum(numbers[::2]), sum(numbers[::2]) / sum(numbers[1::2])
 
-    plain = functools.partial(under, "timeout", "600", "bash", "-c")
-    noise = ratio(plain, plain, 7)
-    return f"{ratio(lambda: under(*RUN), plain, 7)} GNU timeout, which is {noise} itself"
+    def compare(steps: int, pairs: int) -> str:
+        plain, by_clock, off_core = ("timeout", "600", "bash", "-c"), [], []
+        for pair in range(pairs):
+            taken = {c: under(c, steps) for c in ([RUN, plain] if pair % 2 else [plain, RUN])}
+            by_clock.append(taken[RUN][0] / taken[plain][0])
+            off_core.append(taken[RUN][1] / taken[plain][1])
+        length = taken[plain][0] / len(os.sched_getaffinity(0))
+        return f"{length:.0f} s: {gain(off_core)} off the core, {gain(by_clock)} by the clock"
+
+    return f"against GNU timeout, for {compare(100_000_000, 60)}; for {compare(1_000_000_000, 6)}"
+
+
+def gain(ratios: list[float]) -> str:
+    """The mean, and two standard errors."""
+    error = statistics.stdev(ratios) / len(ratios) ** 0.5
+    return f"{statistics.mean(ratios) - 1:+.2%} ± {2 * error:.2%}"
 
 
 def stopping() -> str:
@@ -202,17 +235,35 @@ def uploads() -> str:
         return f"1 GiB {large}, 2,000 files {compare('small', '--recursive')} aws s3 cp"
 
 
-def memory() -> str:
+def resident_mebibytes(processes: list[psutil.Process]) -> int:
+    return sum(process.memory_info().rss for process in processes) >> 20
+
+
+def memory_with_output() -> str:
     def resident(*flags: str) -> str:
         steps = (
             "yes | head -c 1G; sleep 3; touch up; sleep 1; yes | head -c 9G; touch done; sleep 60"
         )
         Path("done").unlink(missing_ok=True)
         with watching(steps, "--log-limit", "100MB", *flags) as ours:
-            early = sum(process.memory_info().rss for process in ours)
+            early = resident_mebibytes(ours)
             wait_until(Path("done").exists)
-            late = sum(process.memory_info().rss for process in ours)
-        return f"{early >> 20} MiB after 1 GB and {late >> 20} MiB after 10 GB"
+            return f"{early} MiB after 1 GB and {resident_mebibytes(ours)} MiB after 10 GB"
+
+    with minio():
+        return f"{resident()}; with an uploader {resident('--upload', BUCKET)}"
+
+
+def memory_over_a_day() -> str:
+    def resident(*flags: str) -> str:
+        for name in ("hour", "day"):
+            Path(name).unlink(missing_ok=True)
+        hurried = (sys.executable, HURRIED_WRAPPER)
+        with watching("touch up; sleep 600", *flags, run=hurried) as ours:
+            wait_until(Path("hour").exists)
+            early = resident_mebibytes(ours)
+            wait_until(Path("day").exists)
+            return f"{early} MiB after an hour and {resident_mebibytes(ours)} MiB after a day"
 
     with minio():
         return f"{resident()}; with an uploader {resident('--upload', BUCKET)}"
@@ -226,7 +277,8 @@ MEASUREMENTS = [
     slowdown,
     stopping,
     uploads,
-    memory,
+    memory_with_output,
+    memory_over_a_day,
 ]
 
 

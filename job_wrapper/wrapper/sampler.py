@@ -12,7 +12,7 @@ from job_wrapper.wrapper.usage import TreeUsage, read_machine, read_tree
 
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.1, 5.0
 # The shares of a core that we may use. A large tree is looked at less often.
-_SAMPLING_SHARE, _LIMIT_SHARE = 0.007, 0.02
+_SAMPLING_SHARE, _LIMIT_SHARE = 0.005, 0.02
 
 
 class Sampler:
