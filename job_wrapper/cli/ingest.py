@@ -1,6 +1,7 @@
 """job-wrapper ingest"""
 
 import argparse
+import itertools
 import os
 
 from job_wrapper.cli import arguments as types
@@ -9,7 +10,7 @@ from job_wrapper.cli.display import print_json, warn
 from job_wrapper.errors import Refusal
 from job_wrapper.history import Index, sync_bucket
 from job_wrapper.history.arrivals import Tally, take_in
-from job_wrapper.history.sources import STANDARD_INPUT, Reader
+from job_wrapper.history.sources import HOLDS_NOTHING, STANDARD_INPUT, Reader
 from job_wrapper.record.text import printable
 from job_wrapper.wrapper.stored import is_uri
 
@@ -44,8 +45,11 @@ def main(arguments: list[str]) -> int:
     index, tally = Index(), Tally()
     if options.rebuild:
         index.clear()
-    for source in sources:
-        tally.absorb(_ingest(index, source, options.name, options.label))
+    for uri in filter(is_uri, sources):
+        tally.absorb(_ingest_bucket(index, uri, options.name, options.label))
+    reader = Reader(options.name, options.label, tally.faults.append)
+    files = (reader.read(source) for source in sources if not is_uri(source))
+    take_in(index, itertools.chain.from_iterable(files), tally, options.label)
     index.refresh(thorough=True)  # an earlier ingest may have been killed before it indexed
     for fault in tally.faults[:_MOST_FAULTS_SHOWN]:
         warn(printable(fault))
@@ -60,14 +64,9 @@ def main(arguments: list[str]) -> int:
     return 1 if tally.faults else 0
 
 
-def _ingest(index: Index, source: str, name: str | None, label: str | None) -> Tally:
-    if is_uri(source):
-        tally = sync_bucket(index, source, name=name, label=label)
-    else:
-        tally = Tally()
-        take_in(index, Reader(name, label, tally.faults.append).read(source), tally, label)
-    if not (tally.added or tally.updated or tally.known or tally.faults):
-        tally.faults.append(f"{source}: it holds no finished run, summary or results file")
+def _ingest_bucket(index: Index, uri: str, name: str | None, label: str | None) -> Tally:
+    if (tally := sync_bucket(index, uri, name=name, label=label)) == Tally():
+        tally.faults.append(f"{uri}: {HOLDS_NOTHING}")
     return tally
 
 

@@ -11,6 +11,7 @@
     list_tests(index)                     -> [Overview], and find_test(index, name) for one
     metric_series(index, name)            -> [Series], each point with its baseline and verdict
     judge_run(index, run)                 -> [Finding], one for each metric that has a direction
+    judge_documents(index, run_id, documents) -> the same, before the record is complete
     last_good_before(index, run)          -> Run, or None
     compare(index.folder(a), index.folder(b)) -> Comparison
 
@@ -32,7 +33,13 @@ from job_wrapper.history.queries import (
     last_good_before,
     list_runs,
 )
-from job_wrapper.history.regressions import Finding, Series, judge_run, metric_series
+from job_wrapper.history.regressions import (
+    Finding,
+    Series,
+    judge_documents,
+    judge_run,
+    metric_series,
+)
 from job_wrapper.history.runs import Run
 
 __all__ = [
@@ -50,6 +57,7 @@ __all__ = [
     "export_runs",
     "find_run",
     "find_test",
+    "judge_documents",
     "judge_run",
     "last_good_before",
     "list_runs",

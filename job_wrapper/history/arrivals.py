@@ -7,6 +7,7 @@ leaves whole runs only, and the next one takes up the rest.
 import contextlib
 import json
 import os
+import shutil
 import threading
 import time
 from collections.abc import Iterable
@@ -15,8 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from job_wrapper.errors import Refusal
-from job_wrapper.history.index import BATCH, Entry, Index, stamp_of
+from job_wrapper.history.index import Entry, Index, stamp_of
 from job_wrapper.history.runs import dig, listed, read_documents
+from job_wrapper.history.twins import Twins
 from job_wrapper.record import folder as names
 from job_wrapper.record.files import replace_file
 from job_wrapper.record.folder import RunFolder
@@ -24,6 +26,8 @@ from job_wrapper.record.summary import Outcome
 
 # From the source that says least about a run to the one that says most.
 _KINDS = ("summary", "results", "log", "bucket", "folder")
+# Each transaction rewrites a page of several indexes for every test that it touches.
+_RUNS_A_TRANSACTION = 5000
 
 
 @dataclass
@@ -32,6 +36,7 @@ class Arrival:
     source: str
     documents: dict[str, Any]  # by file name, the summary included
     files: dict[str, Path] = field(default_factory=dict)  # to be copied as they are
+    is_rays: bool = False  # a summary or log of Ray's, whose id we made up
 
     @property
     def run_id(self) -> str:
@@ -58,11 +63,14 @@ def take_in(
     index: Index, arrivals: Iterable[Arrival], tally: Tally, label: str | None = None
 ) -> None:
     entries: list[Entry] = []
+    twins = Twins(index)
     try:
         for arrival in arrivals:
-            if entry := _save(index, arrival, tally, label):
-                entries.append(entry)
-            if len(entries) >= BATCH:
+            try:
+                entries += _admit(index, twins, arrival, tally, label)
+            except OSError as error:
+                raise Refusal(f"cannot put {arrival.source} on record: {error}") from None
+            if len(entries) >= _RUNS_A_TRANSACTION:
                 index.store(entries)
                 entries = []
     finally:
@@ -70,31 +78,51 @@ def take_in(
             index.store(entries)
 
 
-def _save(index: Index, arrival: Arrival, tally: Tally, label: str | None) -> Entry | None:
+def _admit(
+    index: Index, twins: Twins, arrival: Arrival, tally: Tally, label: str | None
+) -> list[Entry]:
+    """If the run is on record under another id, the one that says more stays."""
+    summary = arrival.documents[names.SUMMARY]
+    twin_id = twins.find(summary) if arrival.is_rays else None
+    twin = _held(f"{index.runs_path}/{twin_id}") if twin_id else None
+    if dig(twin, names.CONTEXT, "ingested", "kind") not in ("summary", "log"):
+        twin = None
+    if twin and not _says_more(arrival, label, twin):
+        tally.known += 1
+        return []
+    entries = _save(index, arrival, tally, label, twin)
+    if arrival.is_rays:
+        twins.add(summary)
+    if twin and twin_id:
+        # Without its summary a folder is no run, so a kill cannot leave half of one.
+        (index.folder(twin_id) / names.SUMMARY).unlink(missing_ok=True)
+        shutil.rmtree(index.folder(twin_id).path, ignore_errors=True)
+        entries.append(Entry(twin_id, None))
+    return entries
+
+
+def _save(
+    index: Index, arrival: Arrival, tally: Tally, label: str | None, twin: dict[str, Any] | None
+) -> list[Entry]:
     path = f"{index.runs_path}/{arrival.run_id}"
+    held = None if _create(path) else _held(path)
+    if held and not _says_more(arrival, label, held):
+        tally.known += 1
+        return []
+    earlier = dig(held or twin, names.CONTEXT, "ingested")
     note = {
         "kind": arrival.kind,
         "source": arrival.source,
-        "label": label,
-        "order": f"{time.time_ns():020d}",
+        "label": dig(earlier, "label") or label,
+        "order": dig(earlier, "order") or f"{time.time_ns():020d}",
     }
-    try:
-        held = None if _create(path) else _held(path)
-        if held:
-            earlier = dig(held[names.CONTEXT], "ingested")
-            if not _says_more(arrival, label, held):
-                tally.known += 1
-                return None
-            note |= {key: dig(earlier, key) or note[key] for key in ("label", "order")}
-        context = arrival.documents.get(names.CONTEXT)
-        context = (context if isinstance(context, dict) else {}) | {"ingested": note}
-        documents = arrival.documents | {names.CONTEXT: context}
-        _write(path, documents, arrival.files)
-    except OSError as error:
-        raise Refusal(f"cannot write to {path}: {error.strerror}") from None
-    tally.updated += bool(held)
-    tally.added += not held
-    return Entry(arrival.run_id, stamp_of(path), (held or {}) | documents)
+    context = arrival.documents.get(names.CONTEXT)
+    context = (context if isinstance(context, dict) else {}) | {"ingested": note}
+    documents = arrival.documents | {names.CONTEXT: context}
+    _write(path, documents, arrival.files)
+    tally.updated += bool(earlier)
+    tally.added += not earlier
+    return [Entry.of(arrival.run_id, stamp_of(path), (held or {}) | documents)]
 
 
 def _create(path: str) -> bool:
@@ -126,6 +154,7 @@ def _fullness(kind: str, documents: dict[str, Any]) -> tuple[int, ...]:
     return (
         summary["outcome"] != Outcome.LOST,
         summary.get("total_time_taken") is not None,
+        summary.get("started_at") is not None,
         bool(documents.get(names.VERDICT)),
         _KINDS.index(kind),
         sum(documents.get(name) is not None for name in (names.RESULTS, names.STAGES)),

@@ -9,6 +9,9 @@ from pathlib import Path
 from job_wrapper.errors import Refusal
 
 _WAIT_SECONDS = 60
+# For WITHOUT ROWID. Python 3.10 to 3.12 accept 3.7.15, and no query may need an extension such as
+# JSON, which is optional before 3.38, or more than 999 variables, the limit before 3.32.
+_OLDEST_SQLITE = (3, 8, 2)
 
 # Step N takes a file from version N to N + 1. Released steps never change. To have every run read
 # again, a step can `DELETE FROM folders` and `DELETE FROM listing`.
@@ -40,6 +43,9 @@ MIGRATIONS: tuple[str, ...] = (
 @contextlib.contextmanager
 def connect(path: Path, *, writing: bool = False) -> Iterator[sqlite3.Connection]:
     """One transaction. A file that is missing or damaged is made anew, and starts empty."""
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        needed = ".".join(map(str, _OLDEST_SQLITE))
+        raise Refusal(f"history needs SQLite {needed}; this Python has {sqlite3.sqlite_version}")
     try:
         with contextlib.closing(_open(path)) as database:
             database.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
@@ -49,7 +55,10 @@ def connect(path: Path, *, writing: bool = False) -> Iterator[sqlite3.Connection
         if _is_damage(error):
             discard(path)
             raise Refusal(f"{path} was damaged, and will be rebuilt; try again") from None
-        raise Refusal(f"the index {path} cannot be used: {error}") from None
+        # WAL mode needs shared memory and locks, and these are what it says without them.
+        is_remote = str(error) in ("disk I/O error", "locking protocol")
+        hint = "; if that is a network disk, set JOB_WRAPPER_HOME to a local one" * is_remote
+        raise Refusal(f"the index {path} cannot be used: {error}{hint}") from None
 
 
 def discard(path: Path) -> None:

@@ -7,6 +7,7 @@ import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,7 +18,7 @@ from job_wrapper.history.runs import (
     Run,
     describe_run,
     dig,
-    measured,
+    numbers_of,
     read_documents,
 )
 from job_wrapper.record import folder as names
@@ -37,22 +38,24 @@ _INSERT_RUN = f"INSERT INTO runs VALUES ({', '.join('?' * len(COLUMNS))})"
 
 @dataclass(frozen=True)
 class Entry:
-    """A folder as it was read. `documents` is None if it holds no readable run."""
+    """A folder as it was read, with its rows if it holds a readable run."""
 
     run_id: str
     stamp: int | None
-    documents: Documents | None
-    uri: str | None = None
+    is_settled: bool = False  # nothing more is expected of it
+    run: Run | None = None
+    details: tuple[str, str] = ("", "")  # its numbers and its summary, as JSON
 
-    @property
-    def is_settled(self) -> bool:
-        """Nothing more is expected of it."""
-        if self.documents is None or self.stamp is None:
-            return False
-        summary, context = self.documents[names.SUMMARY], self.documents.get(names.CONTEXT)
-        is_judged = self.documents.get(names.VERDICT) or not dig(context, "test")
+    @classmethod
+    def of(
+        cls, run_id: str, stamp: int | None, documents: Documents, uri: str | None = None
+    ) -> "Entry":
+        summary, context = documents[names.SUMMARY], documents.get(names.CONTEXT)
+        is_judged = documents.get(names.VERDICT) or not dig(context, "test")
         is_over = summary.get("outcome") and is_judged and not summary.get("undelivered")
-        return bool(is_over or dig(context, "ingested"))
+        is_settled = stamp is not None and bool(is_over or dig(context, "ingested"))
+        details = json.dumps(numbers_of(documents)), json.dumps(summary)
+        return cls(run_id, stamp, is_settled, describe_run(run_id, documents, uri), details)
 
 
 class Index:
@@ -104,29 +107,27 @@ class Index:
                 database.execute(f"DELETE FROM {table}")
 
     def store(self, entries: Sequence[Entry]) -> None:
-        # The rows are made first, so that other writers wait only for SQLite.
-        rows = {each.run_id: _rows(each, each.documents) for each in entries if each.documents}
-        keys = json.dumps([entry.run_id for entry in entries])
-        among = "IN (SELECT value FROM json_each(?))"
+        newest = {entry.run_id: entry for entry in entries}
+        keys = [(run_id,) for run_id in newest]
         with self.writing() as database:
-            former = f"SELECT name, NULL FROM runs WHERE run_id {among}"
-            database.execute(f"INSERT OR REPLACE INTO overviews {former}", [keys])
+            former = "SELECT name, NULL FROM runs WHERE run_id = ?"
+            database.executemany(f"INSERT OR REPLACE INTO overviews {former}", keys)
             for table, key in (("runs", "run_id"), ("details", "run_id"), ("folders", "name")):
-                database.execute(f"DELETE FROM {table} WHERE {key} {among}", [keys])
-            watches = dict(self._watches(entries))
-            kept = [row for run_id, row in rows.items() if run_id in watches]
-            database.executemany("INSERT INTO folders VALUES (?, ?, ?)", watches.values())
-            database.executemany(_INSERT_RUN, ([*vars(run).values()] for run, _ in kept))
-            database.executemany("INSERT INTO details VALUES (?, ?, ?)", (row for _, row in kept))
-            for name in {run.name for run, _ in kept}:
-                outdate_overview(database, name)
-
-    def _watches(self, entries: Sequence[Entry]) -> Iterator[tuple[str, tuple[object, ...]]]:
-        for entry in entries:
-            if (stamp := stamp_of(f"{self.runs_path}/{entry.run_id}")) is not None:
+                database.executemany(f"DELETE FROM {table} WHERE {key} = ?", keys)
+            folders, runs, details = [], [], []
+            for run_id, entry in newest.items():
+                if (stamp := stamp_of(f"{self.runs_path}/{run_id}")) is None:
+                    continue
                 # If it has changed since we read it, ours may replace another writer's newer row.
-                is_settled = entry.is_settled and stamp == entry.stamp
-                yield entry.run_id, (entry.run_id, entry.stamp, is_settled)
+                folders.append((run_id, entry.stamp, entry.is_settled and stamp == entry.stamp))
+                if entry.run:
+                    runs.append(entry.run)
+                    details.append((run_id, *entry.details))
+            database.executemany("INSERT INTO folders VALUES (?, ?, ?)", folders)
+            database.executemany(_INSERT_RUN, map(attrgetter(*COLUMNS), runs))
+            database.executemany("INSERT INTO details VALUES (?, ?, ?)", details)
+            for name in {run.name for run in runs}:
+                outdate_overview(database, name)
 
     def _new_or_gone(self, database: sqlite3.Connection) -> set[str]:
         known = {name for (name,) in database.execute("SELECT name FROM folders")}
@@ -143,15 +144,9 @@ class Index:
             summary = settle(folder)
             uri = Delivery.load(folder, summary).run_uri
             # A wrapper that is killed changes nothing in its folder.
-            return Entry(run_id, stamp if summary.outcome else None, read_documents(folder), uri)
+            return Entry.of(run_id, stamp if summary.outcome else None, read_documents(folder), uri)
         except (OSError, ValueError, TypeError, RecursionError):
-            return Entry(run_id, stamp, None)
-
-
-def _rows(entry: Entry, documents: Documents) -> tuple[Run, tuple[str, str, str]]:
-    numbers = {each.name: (each.value, each.better) for each in measured(documents)}
-    details = entry.run_id, json.dumps(numbers), json.dumps(documents[names.SUMMARY])
-    return describe_run(entry.run_id, documents, entry.uri), details
+            return Entry(run_id, stamp)
 
 
 def outdate_overview(database: sqlite3.Connection, name: str) -> None:

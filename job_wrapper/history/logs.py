@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import io
 import itertools
 import re
 import tempfile
@@ -27,11 +28,12 @@ from job_wrapper.record import folder as names
 from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.log import LogWriter
 from job_wrapper.record.text import without_colours
-from job_wrapper.wrapper.cases import LONGEST_LINE, CaseBook, interrupt
+from job_wrapper.wrapper.cases import LONGEST_LINE, MOST_CASES, CaseBook, interrupt
 from job_wrapper.wrapper.masking import Masker
 from job_wrapper.wrapper.plan import Plan
 
-_SIGN = re.compile(r"### | case|Time taken: |Running command | is recorded in ")
+_CASE = re.compile(r"Running case: |Result of case ")
+_SIGN = re.compile(r"### Starting|### JSON| case|Time taken: |Running command | is recorded in ")
 _BUILDKITE_STAMP = re.compile(r"\x1b_bk;t=\d+\x07")
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:\d\d)?")
 # A shell's trace shows a command before its output, so an `echo` would count twice.
@@ -44,6 +46,10 @@ _ENDING = re.compile(
     r"(?:Finished with return code (-?\d{1,9})|Timed out)\. Time taken: ([\d.e-]+)"
 )
 _SUMMARIES_REMEMBERED = 100
+_BLOCK = 16 << 10
+# Twice what a CaseBook keeps, in text and in lines, so that no log can fill the memory.
+_MOST_CASE_TEXT = 16 << 20
+_LEAST_A_LINE_COSTS = _MOST_CASE_TEXT // (4 * MOST_CASES)
 
 
 @dataclass
@@ -60,6 +66,13 @@ class _Stretch:
     summary: dict[str, Any] | None = None
     case_lines: list[str] = field(default_factory=list)
     late_lines: list[str] = field(default_factory=list)
+    room: int = _MOST_CASE_TEXT
+    has_lost_cases: bool = False
+
+    def add_case_line(self, line: str) -> None:
+        self.room -= max(len(line), _LEAST_A_LINE_COSTS)
+        if self.room >= 0:
+            (self.late_lines if self.summary else self.case_lines).append(line)
 
     def cases(self) -> list[dict[str, Any]]:
         book = CaseBook()
@@ -68,6 +81,7 @@ class _Stretch:
         in_time = [case["state"] for case in book.cases()]
         for line in self.late_lines:
             book.read_line(line)
+        self.has_lost_cases = book.overflowed or self.room < 0
         # The book times cases by our clock, which says nothing about an old log.
         cases = [case | {"started_at": None, "elapsed_seconds": None} for case in book.cases()]
         for number, case in enumerate(cases):
@@ -100,15 +114,26 @@ class LogReader:
         with tempfile.TemporaryDirectory() as scratch:
             folder = RunFolder(Path(scratch))
             log = LogWriter(folder, Plan.log_limit)
-            for number, raw in enumerate(lines, 1):
-                line = self._masker.mask_text(_BUILDKITE_STAMP.sub("", raw))
-                if _SIGN.search(line) and (following := self._notice(line, number)):
+            number = 1
+            for text, has_sign in self._pieces(lines):
+                if has_sign and (following := self._notice(text, number)):
                     log.close()
                     yield from self._conclude(folder)
                     self._stretch, log = following, LogWriter(folder, Plan.log_limit)
-                log.write(line.encode())
+                log.write(text.encode())
+                number += text.count("\n")
             log.close()
             yield from self._conclude(folder)
+
+    def _pieces(self, lines: Iterable[str]) -> Iterator[tuple[str, bool]]:
+        """Each line that may say something of a run. Most blocks have none, and pass whole."""
+        for block in _blocks(lines):
+            text = self._masker.mask_text(_BUILDKITE_STAMP.sub("", block))
+            if _SIGN.search(text):
+                for line in io.StringIO(text, newline=""):
+                    yield line, bool(_SIGN.search(line))
+            else:
+                yield text, False
 
     def _notice(self, raw: str, number: int) -> _Stretch | None:
         """Return the next run, if this line belongs to it."""
@@ -121,9 +146,10 @@ class LogReader:
             return _Stretch(number, True, _time_in(line.partition(_START)[0]))
         elif "### JSON |" in line:
             return self._notice_summary(line, number)
-        elif " case" in line:
-            lines = stretch.late_lines if stretch.summary else stretch.case_lines
-            lines.append(line[-LONGEST_LINE:])
+        elif case := _CASE.search(line):
+            # It may follow an endless progress bar, or have an endless result of its own.
+            start = case.start() if len(line) > LONGEST_LINE else 0
+            stretch.add_case_line(line[start : start + LONGEST_LINE])
         elif run_id := _RUN_ID.search(line):
             stretch.run_id = run_id[1]
         elif raw.endswith(("\n", "\r")):  # or its number may have lost digits
@@ -142,7 +168,7 @@ class LogReader:
         if not stretch.summary:
             stretch.summary, stretch.finished = summary, finished
         elif summary in self._summaries:  # orchestrators print the end of a job's log again
-            repeated = set(stretch.case_lines)
+            repeated = set(stretch.case_lines) if stretch.late_lines else set()
             stretch.late_lines = [late for late in stretch.late_lines if late not in repeated]
         else:
             self._summaries.append(summary)
@@ -155,15 +181,23 @@ class LogReader:
         stretch, log = self._stretch, folder / names.LOG
         if stretch.summary or stretch.is_announced:
             try:
-                documents = {names.SUMMARY: self._summary(), names.CASES: stretch.cases()}
+                arrival = self._arrival({names.LOG: log} if log.exists() else {})
             except ValueError as error:
                 self._on_fault(f"{self._source}:{stretch.line_number}: {error}")
             else:
-                documents[names.CONTEXT] = {"command": stretch.command} if stretch.command else {}
-                yield Arrival(
-                    "log", self._source, documents, {names.LOG: log} if log.exists() else {}
-                )
+                yield arrival
         log.unlink(missing_ok=True)
+
+    def _arrival(self, files: dict[str, Path]) -> Arrival:
+        stretch = self._stretch
+        summary, cases = self._summary(), stretch.cases()
+        is_rays = not (stretch.summary and is_ours(stretch.summary))
+        if stretch.has_lost_cases and is_rays:  # ours has said so itself
+            warning = "There were too many cases to keep them all; the log has the rest."
+            summary["warnings"] = [*summary["warnings"], warning]
+        context = {"command": stretch.command} if stretch.command else {}
+        documents = {names.SUMMARY: summary, names.CASES: cases, names.CONTEXT: context}
+        return Arrival("log", self._source, documents, files, is_rays)
 
     def _summary(self) -> dict[str, Any]:
         stretch, started = self._stretch, self._stretch.started
@@ -191,6 +225,15 @@ class LogReader:
             **ending_of(code, []),
         )
         return summary | {"run_id": stretch.run_id or summary["run_id"]}
+
+
+def _blocks(lines: Iterable[str]) -> Iterator[str]:
+    block = io.StringIO(newline="")
+    for line in lines:
+        if block.write(line) and block.tell() >= _BLOCK:
+            yield block.getvalue()
+            block = io.StringIO(newline="")
+    yield block.getvalue()
 
 
 def _case_ended_by(line: str) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from job_wrapper.history.baselines import resets_of
 from job_wrapper.history.index import Index, batches
-from job_wrapper.history.queries import Filter, select_runs
+from job_wrapper.history.queries import Filter, select_runs, storable
 from job_wrapper.history.regressions import Finding, findings_of, newest_whole_run
 from job_wrapper.history.runs import Run
 from job_wrapper.history.states import State, failing_streak, recent_results, state_of
@@ -45,7 +45,7 @@ def list_tests(index: Index) -> list[Overview]:
 
 
 def find_test(index: Index, name: str) -> Overview | None:
-    found = _overviews(index, "name = ?", [name.encode(errors="replace").decode()])
+    found = _overviews(index, "name = ?", [storable(name)])
     return found[0] if found else None
 
 

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from job_wrapper.history.index import BATCH, Index
-from job_wrapper.history.runs import COLUMNS, DATED, PASSES, Run
-from job_wrapper.record.measurements import Direction, Measurement
-
-Numbers = dict[str, tuple[float, Direction | None]]
+from job_wrapper.history.runs import COLUMNS, DATED, PASSES, Numbers, Run
+from job_wrapper.record.measurements import Measurement
 
 _RUN = ", ".join(COLUMNS)
 
@@ -30,16 +28,14 @@ class Filter:
     kind: str = "test"
 
     def condition(self, before: str | None = None) -> tuple[str, list[Any]]:
-        tests = {f"{key} = ?": value for key, value in vars(self).items()}
+        equal = vars(self) | {"since": None, "until": None}
+        tests = {f"{key} = ?": value for key, value in equal.items()}
         if self.since or self.until:  # by position, which has an index
             tests["position >= ?"] = f"{DATED}{self.since or ''}"
-            tests["? > position"] = f"{DATED}{self.until}" if self.until else None
-        del tests["since = ?"], tests["until = ?"]
-        tests["position < ?"] = before
+        ends = filter(None, (before, self.until and f"{DATED}{self.until}"))
+        tests["position < ?"] = min(ends, default=before)
         given = {test: value for test, value in tests.items() if value is not None}
-        # Arguments and URLs can carry text that is not UTF-8, which SQLite refuses.
-        values = [value.encode(errors="replace").decode() for value in given.values()]
-        return " AND ".join(given), values
+        return " AND ".join(given), [storable(value) for value in given.values()]
 
 
 @dataclass(frozen=True)
@@ -54,6 +50,11 @@ class Details:
     summary: dict[str, Any]
     measurements: list[Measurement]
     folder: str  # on this machine; see also `run.uri`
+
+
+def storable(text: str) -> str:
+    """Arguments and URLs can carry text that is not UTF-8, which SQLite refuses."""
+    return text.encode(errors="replace").decode()
 
 
 def list_runs(index: Index, wanted: Filter, limit: int = 50, cursor: str | None = None) -> Page:

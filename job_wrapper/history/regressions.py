@@ -9,9 +9,17 @@ from typing import Literal
 
 from job_wrapper.history.baselines import Reset, resets_of
 from job_wrapper.history.index import Index
-from job_wrapper.history.queries import Filter, Numbers, select_numbers, select_runs
+from job_wrapper.history.queries import Filter, select_numbers, select_runs
 from job_wrapper.history.rule import NOISE_RUNS, Expectation, expect
-from job_wrapper.history.runs import DURATION, PASSES, Run
+from job_wrapper.history.runs import (
+    DURATION,
+    PASSES,
+    Documents,
+    Numbers,
+    Run,
+    describe_run,
+    numbers_of,
+)
 from job_wrapper.record.measurements import Direction
 from job_wrapper.record.verdict import Code
 
@@ -82,12 +90,25 @@ def judge_run(index: Index, run: Run) -> list[Finding]:
         return findings_of(database, run, resets_of(index, run.name))
 
 
+def judge_documents(index: Index, run_id: str, documents: Documents) -> list[Finding]:
+    """The same, for a run whose record is not complete yet."""
+    run = describe_run(run_id, documents)
+    with index.reading() as database:
+        return _findings(database, run, numbers_of(documents), resets_of(index, run.name))
+
+
 def findings_of(database: sqlite3.Connection, run: Run, resets: list[Reset]) -> list[Finding]:
     own = select_numbers(database, "run_id = ?", [run.run_id], 1)
-    if run.kind != "test" or not own:
+    return _findings(database, *own[0], resets) if own else []
+
+
+def _findings(
+    database: sqlite3.Connection, run: Run, numbers: Numbers, resets: list[Reset]
+) -> list[Finding]:
+    if run.kind != "test":
         return []
-    window = _window(database, run, run.position, NOISE_RUNS) + own
-    directed = (metric for metric, (_, better) in own[0][1].items() if better)
+    window = [*_window(database, run, run.position, NOISE_RUNS), (run, numbers)]
+    directed = (metric for metric, (_, better) in numbers.items() if better)
     findings = [next(_Track(window, metric, resets).findings(last=1)) for metric in directed]
     judged = [finding for finding in findings if finding.verdict]
     return sorted(judged, key=Finding.rank)

@@ -9,7 +9,7 @@ from typing import Any
 
 from job_wrapper.record import folder as names
 from job_wrapper.record.folder import RunFolder
-from job_wrapper.record.measurements import Measurement, as_number, measurements
+from job_wrapper.record.measurements import Direction, Measurement, as_number, measurements
 from job_wrapper.record.summary import Outcome
 from job_wrapper.record.text import printable
 from job_wrapper.record.verdict import Code, Status
@@ -36,6 +36,7 @@ _STATUS_WITHOUT_VERDICT = {
 _VERSION = re.compile(r"(?:[a-z]+-?)?(\d{1,9}(?:\.\d{1,9})+)[-.]?((?:a|b|rc|dev|pre)?)(.*)")
 
 Documents = Mapping[str, Any]  # by file name, the summary included
+Numbers = dict[str, tuple[float, Direction | None]]  # by metric
 
 
 @dataclass
@@ -135,7 +136,7 @@ def describe_run(run_id: str, documents: Documents, uri: str | None = None) -> R
         attempt=_small_number(dig(context, "attempt")),
         parent=parent,
         ingested_from=source,
-        uri=uri or (source if dig(ingested, "kind") == "bucket" else None),
+        uri=_text(uri) or (source if dig(ingested, "kind") == "bucket" else None),
     )
 
 
@@ -149,6 +150,10 @@ def measured(documents: Documents) -> list[Measurement]:
     if seconds is not None and all(each.name != DURATION for each in found):
         found.append(Measurement(DURATION, seconds, "lower"))
     return found
+
+
+def numbers_of(documents: Documents) -> Numbers:
+    return {each.name: (each.value, each.better) for each in measured(documents)}
 
 
 def _status(outcome: Outcome | None, verdict: Any, context: Any) -> str:

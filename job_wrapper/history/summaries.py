@@ -14,6 +14,7 @@ from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.summary import SCHEMA_VERSION, Outcome, Summary, fit_name, timestamp
 
 TIMED_OUT = 124
+LARGEST_SUMMARY = 1 << 20
 _RUN_ID = re.compile(r"\w[\w.-]{0,100}", re.ASCII)
 _OUR_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z")
 _DECODER = json.JSONDecoder(parse_constant=finite, parse_float=finite)
@@ -107,7 +108,11 @@ def unix_time(text: str) -> float:
 
 def from_folder(folder: RunFolder, kind: str, source: str, name: str | None) -> Arrival:
     """Raises OSError or ValueError."""
-    summary = adopt(parse_json((folder / names.SUMMARY).read_text("utf-8-sig")), name)
+    with (folder / names.SUMMARY).open("rb") as stored:
+        data = stored.read(LARGEST_SUMMARY + 1)
+    if len(data) > LARGEST_SUMMARY:
+        raise ValueError(f"its {names.SUMMARY} is larger than {LARGEST_SUMMARY >> 20} MiB")
+    summary = adopt(parse_json(data.decode(json.detect_encoding(data))), name)
     documents = {file: folder.read_json(file) for file in DOCUMENTS} | {names.SUMMARY: summary}
     files = {file: folder / file for file in names.DOCUMENTS if (folder / file).is_file()}
     return Arrival(kind, source, documents, files)
@@ -141,8 +146,13 @@ def _checked(summary: dict[str, Any]) -> dict[str, Any]:
     if not summary["name"]:
         raise ValueError("its name is empty")
     for key in ("started_at", "finished_at"):
-        if summary[key] is not None and not _OUR_TIME.fullmatch(summary[key]):
-            summary[key] = precise_timestamp(unix_time(summary[key]))
+        try:
+            if summary[key] is not None and _OUR_TIME.fullmatch(summary[key]):
+                datetime.fromisoformat(summary[key][:-1])
+            elif summary[key] is not None:
+                summary[key] = precise_timestamp(unix_time(summary[key]))
+        except ValueError:
+            raise ValueError(f"its {key}, {summary[key][:40]!r}, is no RFC 3339 time") from None
     return summary
 
 

@@ -75,6 +75,22 @@ def test_migrations_keep_rows_fail_whole_and_refuse_newer_files(index, record, m
         history.count_runs(index)
 
 
+def test_it_needs_little_of_sqlite_and_says_what(index, record, monkeypatch):
+    def without_json(*arguments, connect=sqlite3.connect, **options):
+        def permit(_action, table, *_):
+            return sqlite3.SQLITE_DENY if table == "json_each" else sqlite3.SQLITE_OK
+
+        (connection := connect(*arguments, **options)).set_authorizer(permit)
+        return connection
+
+    record()
+    monkeypatch.setattr(sqlite3, "connect", without_json)
+    assert statuses(index) == ["passed"]
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 7, 17))
+    with pytest.raises(Refusal, match=r"needs SQLite 3\.8\.2"):
+        index.refresh()
+
+
 def test_parallel_writers_agree(index, record):
     for _ in range(30):
         record()

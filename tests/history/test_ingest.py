@@ -1,6 +1,8 @@
 import gzip
+import itertools
 import json
 import os
+import shutil
 
 import pytest
 
@@ -59,8 +61,9 @@ def prefixed(prefix):
         prefixed("2024-01-01T00:00:00.1234567Z "),
         prefixed("\x1b_bk;t=1700000000000\x07\x1b[32m"),
         LOG + LOG.splitlines()[8],
+        f"$ cat output.json\n{rays(1)}\n{LOG}",
     ],
-    ids=["plain", "crlf", "utf-16", "gzip", "stamps", "colours", "tail repeated"],
+    ids=["plain", "crlf", "utf-16", "gzip", "stamps", "colours", "tail repeated", "cat"],
 )
 def test_a_log_becomes_its_runs(index, ingest, content):
     assert ingest(content) == Tally(added=2)
@@ -75,6 +78,92 @@ def test_a_log_becomes_its_runs(index, ingest, content):
     ]
     assert cases == [("small", "finished", True, None), ("large", "interrupted", True, None)]
     assert "Timed out" in (folder / "log.txt").read_text()
+
+
+def test_a_log_from_buildkites_api_is_no_results_file(index, ingest):
+    content = prefixed("\x1b_bk;t=1700000000000\x07").replace("\n", "\r\n")
+    answer = {"url": "", "content": content, "size": len(content), "header_times": []}
+    assert ingest(json.dumps(answer), "log.json", label="1.0") == Tally(added=2)
+    assert runs(index)[0]["measurements"]["small.time"] == 1.5
+
+
+FIRST_RUN = LOG[: LOG.index("[INFO 2023-04-14")]
+FORMS = {"whole.log": FIRST_RUN, "tail.log": FIRST_RUN.splitlines()[-1], "bare.jsonl": rays()}
+
+
+@pytest.mark.parametrize("files", [*itertools.permutations(FORMS)], ids=" ".join)
+def test_a_run_of_rays_is_one_run_from_any_source(index, ingest, files):
+    tallies = [ingest(FORMS[files[0]], files[0], label="2.9.0")]
+    index.path.unlink()
+    tallies += [ingest(FORMS[file], file) for file in files[1:] + files]
+    assert [tally.added for tally in tallies] == [1, 0, 0, 0, 0, 0]
+    [run] = runs(index)
+    assert (run["started_at"], run["label"]) == ("2023-04-13T16:00:00.072Z", "2.9.0")
+    assert (os.listdir(index.runs_path), run["measurements"]["small.time"]) == (
+        [run["run_id"]],
+        1.5,
+    )
+
+
+def test_equal_times_on_another_day_or_test_are_another_run(ingest):
+    assert ingest(FIRST_RUN + FIRST_RUN.replace("04-13", "04-15")) == Tally(added=2)
+    assert ingest(rays(), "bare.jsonl", "writes") == Tally(added=1)
+
+
+def test_a_run_that_was_counted_twice_is_merged_by_its_log(index, ingest):
+    ingest(rays(), "bare.jsonl")
+    aside = shutil.move(index.runs_path, index.state / "aside")
+    ingest(FIRST_RUN)
+    shutil.copytree(aside, index.runs_path, dirs_exist_ok=True)
+    assert ingest(FIRST_RUN) == Tally(known=1)
+    assert [run["started_at"] for run in runs(index)] == ["2023-04-13T16:00:00.072Z"]
+
+
+@pytest.mark.parametrize(
+    ("content", "file"),
+    [
+        (f"[\n{rays(0)},\n{rays(1)}\n]", "a.json"),
+        (f"[{rays(0)}, {rays(1)}]", "a.jsonl"),
+        (f"\ufeff{rays(0)}\r\n\ufeff{rays(1)}\r\n", "a.jsonl"),
+    ],
+    ids=["an array by lines", "a misnamed array", "joined files"],
+)
+def test_summaries_as_people_save_them(ingest, content, file):
+    assert ingest(content, file) == Tally(added=2)
+
+
+def test_a_run_folders_summary_may_be_utf16_but_not_huge(shell, index, record):
+    folder = shutil.move(record().path, shell.dir / "run")
+    summary = (folder / "output.json").read_text()
+    (folder / "output.json").write_text(summary, "utf-16")
+    assert shell("ingest", folder).code == 0
+    os.truncate(folder / "output.json", 1 << 30)
+    assert "output.json is larger than 1 MiB" in shell("ingest", folder).stderr
+
+
+def test_what_is_past_a_limit_is_refused_in_little_memory(shell):
+    megabyte = gzip.compress(b"1,\n" * 350_000)
+    (shell.dir / "large.json.gz").write_bytes(megabyte * 1000)
+    (shell.dir / "long.jsonl").write_text(f"{'x' * (3 << 20)}\n{rays()}\n?")
+    (shell.dir / "deep.json").write_text('{"a":' * 1200 + "1" + "}" * 1200)
+    capped = ["bash", "-c", 'ulimit -d 300000; exec "$@"', "bash"]
+    [done] = shell("ingest", ".", "--name", "a", "--label", "1", "--json", under=capped).objects
+    assert [fault.rpartition("/")[2][:40] for fault in done["faults"]] == [
+        "deep.json: its JSON is nested too deeply",
+        "large.json.gz: it is larger than 64 MiB",
+        "long.jsonl:1: it is longer than 1 MiB",
+        "long.jsonl:3: it is not valid JSON: Expe",
+    ]
+    assert done["added"] == 1
+
+
+def test_cases_past_the_limit_are_said_to_be_missing(index, ingest):
+    long = f"Result of case long: {{'time': 2}}{' ' * 70_000}.\n"
+    ingest(long + "Running case: b\n" * 10_000 + FORMS["tail.log"])
+    [run] = runs(index)
+    cases = index.folder(run["run_id"]).read_json("cases.json")
+    assert (len(cases), cases[0]["name"], cases[0]["state"]) == (10_000, "long", "finished")
+    assert "too many cases" in run["warnings"][0]
 
 
 def test_a_cut_off_log_is_kept_and_completed_later(index, ingest):
@@ -104,6 +193,10 @@ def test_a_fault_says_where_and_why(shell, ingest):
     assert ingest('{"time": \n', "a.jsonl").faults[0].endswith("(column 11)")
     ours = {"schema_version": 1, "run_id": "a", "name": "", "outcome": "success"}
     assert ingest(json.dumps(ours), "b.jsonl").faults[0].endswith("b.jsonl:1: its name is empty")
+    impossible = ours | {"name": "a", "started_at": "2023-02-30T10:00:00.000Z"}
+    assert "its started_at, '2023-02-30" in ingest(json.dumps(impossible), "c.jsonl").faults[0]
+    bars = "1%\r2%\r\n### JSON |{| ###\n"
+    assert "build.log:2: it is not valid JSON" in ingest(bars).faults[0]
     assert shell("runs", "--name", "raeds").stdout.startswith("No runs of 'raeds' in ")
 
 

@@ -6,6 +6,8 @@ import threading
 import pytest
 
 from job_wrapper import history
+from job_wrapper.history import webhook
+from job_wrapper.history.runs import read_documents
 from job_wrapper.runner import hindsight
 from support.machine import OFFLINE, free_port
 from support.stores import faulty_proxy
@@ -26,6 +28,16 @@ def test_a_step_is_suspect_then_regressed_then_the_new_level(index, record):
     assert verdicts(index) == [*["too_few_runs"] * 5, "suspect", "regressed", "regressed", "ok"]
     point = history.metric_series(index, "reads", "time")[0].points[-2]
     assert point.since == first.run_id
+
+
+def test_a_run_is_judged_alike_before_it_is_in_the_index(index, record):
+    steady(record)
+    index.refresh()
+    folder = record(results={"time": 15})
+    [early] = history.judge_documents(index, folder.run_id, read_documents(folder))
+    index.refresh()
+    assert early.verdict == "suspect"
+    assert [early] == history.judge_run(index, history.find_run(index, folder.run_id).run)
 
 
 def test_the_command(shell, record):
@@ -122,6 +134,29 @@ def test_a_change_of_state_is_posted_once(record):
     told = hindsight.note_result(record(40), f"http://127.0.0.1:{free_port()}/secret")
     assert "The webhook was not told" in told
     assert "secret" not in told
+
+
+@pytest.mark.parametrize(
+    ("answers", "fault"),
+    [([204], None), ([429, 200], None), ([302], "it answered 302"), ([404], "it answered 404")],
+)
+def test_a_webhook_waits_when_asked_to_and_follows_no_redirect(answers, fault):
+    agents, left = [], iter(answers)
+
+    class Receiver(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            agents.append(self.headers["User-Agent"].partition("/")[0])
+            self.send_response(next(left))
+            self.send_header("Retry-After", "1")
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Receiver) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        told = webhook.post(f"http://127.0.0.1:{server.server_port}/hook\n", "text", 30)
+        server.shutdown()
+    assert (told, agents) == (fault, ["job-wrapper"] * len(answers))
 
 
 def test_a_comparison(shell, record):
