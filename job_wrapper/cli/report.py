@@ -8,6 +8,7 @@ from job_wrapper.cli.display import warn
 from job_wrapper.errors import UNDELIVERED, Refusal
 from job_wrapper.record.files import overwrite
 from job_wrapper.record.home import home
+from job_wrapper.record.text import printable
 from job_wrapper.units import format_size
 from job_wrapper.web.report import build_report
 from job_wrapper.web.source import Source
@@ -24,9 +25,10 @@ def main(arguments: list[str]) -> int:
 
     source: Source = options.source
     path = types.writable_file(options.output, "--output")
-    source.of_bucket.faults = faults = source.read_bucket()
-    for fault in faults:
-        warn(fault)
+    tally = source.read_bucket()
+    source.of_bucket.faults = tally.faults
+    for fault in tally.faults:
+        warn(printable(fault))
     source.read_folder()
     report = build_report(source)
     try:
@@ -34,7 +36,8 @@ def main(arguments: list[str]) -> int:
     except OSError as error:
         raise Refusal(f"could not write {path}: {error.strerror}") from None
     warn(f"wrote {path} ({format_size(len(report))})")
-    return UNDELIVERED if faults else 0
+    # 75 asks to try again, which would not mend a bad record.
+    return UNDELIVERED if tally.is_partial else 0
 
 
 def add_source_argument(parser: Parser) -> None:

@@ -2,7 +2,9 @@
 
 import hmac
 import json
+import re
 from dataclasses import dataclass
+from datetime import date
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Query, Response
@@ -17,7 +19,7 @@ from job_wrapper.history.states import State
 from job_wrapper.web.actions import Actions, Rerun
 from job_wrapper.web.exports import csv_lines, json_lines
 from job_wrapper.web.logs import LogPage, read_log
-from job_wrapper.web.problems import Problem
+from job_wrapper.web.problems import Problem, unknown_test
 from job_wrapper.web.records import (
     Record,
     Samples,
@@ -33,10 +35,10 @@ Limit = Annotated[int, Query(ge=1, le=1000)]
 Cursor = Annotated[str | None, Query(description="The previous page's `next_cursor`")]
 Line = Annotated[int | None, Query(ge=1, description="The number of the first line wanted")]
 Search = Annotated[str, Query(max_length=200, description="Plain text, in any case")]
-_Moment = Annotated[
-    str | None,
-    Query(pattern=r"^\d{4}-\d\d-\d\d(T[\d:.]+Z?)?$", description="A date, or a time in UTC"),
-]
+_Moment = Annotated[str | None, Query(description="2024-05-31, or in UTC 2024-05-31T09:30:00Z")]
+_MOMENT = re.compile(
+    r"(\d{4}-\d\d-\d\d)(T(([01]\d|2[0-3])(:[0-5]\d(:[0-5]\d(\.\d+)?)?)?|24(:00){0,2})Z?)?", re.ASCII
+)
 
 
 @dataclass(frozen=True)
@@ -83,9 +85,21 @@ def _filter(
     until: _Moment = None,
     kind: Literal["test", "stage", "bisect"] = "test",
 ) -> Filter:
-    # Times are compared as text, where 10:00:00Z would come after 10:00:00.5Z.
-    since, until = (moment and moment.removesuffix("Z") for moment in (since, until))
+    since, until = _moment("since", since), _moment("until", until)
     return Filter(name, status, team, label, backend, since=since, until=until, kind=kind)
+
+
+def _moment(parameter: str, text: str | None) -> str | None:
+    if text is None:
+        return None
+    try:
+        if not (found := _MOMENT.fullmatch(text)):
+            raise ValueError("write 2024-05-31, or in UTC 2024-05-31T09:30:00Z")
+        date.fromisoformat(found[1])
+    except ValueError as error:
+        raise Problem(422, f"{parameter}: {text[:40]!r} is no date or time: {error}") from None
+    # Times are compared as text, where 10:00:00Z would come after 10:00:00.5Z.
+    return text.removesuffix("Z")
 
 
 Wanted = Annotated[Filter, Depends(_filter)]
@@ -174,7 +188,7 @@ def reading_routes(source: Source) -> APIRouter:
 
     def known_test(name: str) -> Standing:
         if not (found := history.find_test(index, name)):
-            raise Problem(404, f"no test named {name[:200]!r} has a run on record")
+            raise unknown_test(name)
         return standing_of(found)
 
     return api

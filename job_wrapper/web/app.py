@@ -42,9 +42,12 @@ def build_app(source: Source, actions: Actions | None, token: str | None) -> Fas
 
     def refuse(request: Request, error: Exception) -> Response:
         status, message = _explained(error)
-        if not request.url.path.startswith("/api/"):
-            return _framed(pages, pages.problem(HTTPStatus(status).phrase, message), status)
-        response = as_json(Refused(message), status)
+        if request.url.path.startswith("/api/"):
+            response = as_json(Refused(message), status)
+        else:
+            response = _framed(pages, pages.problem(HTTPStatus(status).phrase, message), status)
+        if isinstance(error, HTTPException):
+            response.headers.update(error.headers or {})  # a 405 must say what is allowed
         if status == HTTPStatus.UNAUTHORIZED:
             response.headers["WWW-Authenticate"] = "Bearer"
         return response

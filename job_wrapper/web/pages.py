@@ -20,7 +20,7 @@ from job_wrapper.web import charts, wording
 from job_wrapper.web.actions import Actions
 from job_wrapper.web.figures import USE_KEYS, metric_chart, use_charts
 from job_wrapper.web.logs import read_log, split_at_matches
-from job_wrapper.web.problems import Problem
+from job_wrapper.web.problems import unknown_test
 from job_wrapper.web.records import (
     comparison_of,
     known_run,
@@ -137,7 +137,7 @@ class Pages:
     ) -> View:
         test = find_test(self._index, name)
         if not (test or (self.actions and name in self.actions.tests)):
-            raise Problem(404, f"no test named {name[:200]!r} has a run on record")
+            raise unknown_test(name)
         newest = metric_series(self._index, name, environment=environment, last=1)
         wanted = [each for each in newest if search.lower() in each.metric.lower()]
         sheet = Sheet.of(sorted(wanted, key=_worst_first), page, _CHARTS)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from job_wrapper.errors import Refusal
 from job_wrapper.history import Index, Run, count_runs, sync_bucket
+from job_wrapper.history.arrivals import Tally
 from job_wrapper.record import folder as names
 from job_wrapper.record.folder import RunFolder
 from job_wrapper.web.standings import Standing, list_standings
@@ -45,14 +46,14 @@ class Source:
             self._stale_at = time.monotonic() + _STANDINGS_SECONDS
         return []
 
-    def read_bucket(self) -> list[str]:
-        return sync_bucket(self.index, self.bucket).faults if self.bucket else []
+    def read_bucket(self) -> Tally:
+        return sync_bucket(self.index, self.bucket) if self.bucket else Tally()
 
     def follow(self, bucket_seconds: float) -> None:
         """Each in its own thread, so that a slow bucket does not hide this machine's runs."""
         _repeat(self.read_folder, self.of_folder, _FOLDER_SECONDS)
         if self.bucket:
-            _repeat(self.read_bucket, self.of_bucket, bucket_seconds)
+            _repeat(lambda: self.read_bucket().faults, self.of_bucket, bucket_seconds)
 
     def fetch_rest(self, run: Run) -> str | None:
         """Bring home the log and the samples, which a sync leaves. Returns what went wrong."""

@@ -103,6 +103,9 @@ def test_answers_have_the_shapes_that_openapi_gives(site, history):
     [
         ("/api/runs?limit=0", 422, "limit"),
         ("/api/runs?since=yesterday", 422, "since"),
+        ("/api/runs?since=2023-02-30", 422, "since: '2023-02-30' is no date"),
+        ("/api/export.csv?until=2023-11-24T9:00", 422, "until: '2023-11-24T9:00' is no date"),
+        ("/api/rerun", 405, "Not Allowed"),
         ("/api/runs?status=green", 422, "passed"),
         ("/api/runs/absent", 404, "no run 'absent'"),
         ("/api/runs/%00%ff/log", 404, "no run"),
@@ -115,6 +118,7 @@ def test_a_bad_request_is_told_its_cause(site, address, status, cause):
     response = site.get(address)
 
     assert (response.status_code, cause in response.text) == (status, True)
+    assert ("allow" in response.headers) == (status == 405)
 
 
 def test_the_export_has_every_run_with_its_metrics(site):

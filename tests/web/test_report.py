@@ -34,6 +34,16 @@ def test_it_reads_a_store(shell):
     assert "<span>from the agent</span>" in text
 
 
+def test_only_a_store_that_cannot_be_read_is_worth_another_try(shell, s3):
+    s3.client.put_object(Bucket=s3.bucket, Key="reads/1/output.json", Body=b"{")
+
+    with_a_bad_record = shell("report", s3.uri, env=s3.env)
+
+    assert (with_a_bad_record.code, "reads/1: it is not" in with_a_bad_record.stderr) == (0, True)
+    assert "Runs may be missing" in (shell.dir / "report.html").read_text()
+    assert shell("report", "s3://no-such-bucket/ci", env=s3.env).code == 75
+
+
 def test_a_staged_test_shows_its_stages_traceback_and_samples(shell):
     (shell.dir / "release_tests.yaml").write_text(
         """
