@@ -7,7 +7,8 @@ from pathlib import Path
 from job_wrapper.cli.arguments import RUN_HELP, Parser
 from job_wrapper.cli.display import print_json, warn
 from job_wrapper.errors import Refusal
-from job_wrapper.record.folder import DELIVERY, RunFolder
+from job_wrapper.record.files import replace_file, to_json_bytes
+from job_wrapper.record.folder import CONTEXT, DELIVERY, SUMMARY, RunFolder
 from job_wrapper.record.home import folder_of, home
 from job_wrapper.wrapper.stored import download, find_local, is_uri, summary_of
 
@@ -49,8 +50,16 @@ def _fetch_stored(uri: str, to: Path | None) -> tuple[str, Path]:
         elif (folder / DELIVERY).exists():
             return summary.run_id, _copy(copy, to) if to else folder.path  # ours is the original
         else:
+            _keep_note_of_ingest(folder, copy, uri)
             _copy(copy, folder.path)  # the store may have got more since the last fetch
     return summary.run_id, _copy(folder, to)
+
+
+def _keep_note_of_ingest(held: RunFolder, copy: RunFolder, uri: str) -> None:
+    """Without it the run would lose its label and its address, and no sync would update it."""
+    if isinstance(note := held.context().get("ingested"), dict):
+        note |= {"kind": "bucket", "source": uri.removesuffix(f"/{SUMMARY}").removesuffix("/")}
+        replace_file(copy / CONTEXT, to_json_bytes(copy.context() | {"ingested": note}))
 
 
 def _copy(folder: RunFolder, to: Path | None) -> Path:

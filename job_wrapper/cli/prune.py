@@ -7,7 +7,7 @@ from job_wrapper.cli import arguments as types
 from job_wrapper.cli.arguments import Parser
 from job_wrapper.cli.display import print_json, warn
 from job_wrapper.history.runs import dig
-from job_wrapper.record.folder import CONTEXT, RunFolder
+from job_wrapper.record.folder import CONTEXT, REMOTE_JOB, RunFolder
 from job_wrapper.record.home import home
 from job_wrapper.record.summary import Summary, timestamp
 from job_wrapper.wrapper.delivery import Delivery
@@ -67,9 +67,11 @@ def _is_only_copy(folder: RunFolder) -> bool:
 
 def _delete_unless_needed(folder: RunFolder, summary: Summary, dry_run: bool) -> str | None:
     """Return why the run was kept, if it was."""
-    with folder.claimed_if_free() as free:
-        if not free or summary.outcome is None:
+    with folder.claimed_if_free() as is_free, folder.owned_if_free() as is_unowned:
+        if not (is_free and is_unowned and summary.outcome):
             return "it is still running or uploading"
+        if (folder / REMOTE_JOB).exists():
+            return "it holds the only handle of its job; `attach` or `cancel` it"
         if pending := Delivery.load(folder, summary).pending():
             return f"the store lacks {', '.join(pending)}"
         if not dry_run:

@@ -1,6 +1,8 @@
 """job-wrapper show"""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from job_wrapper.cli.arguments import RUN_HELP, Parser
@@ -36,11 +38,24 @@ def main(arguments: list[str]) -> int:
     if options.json:
         print_json(record)
     else:
-        _print_overview(summary, record, sorted({*summary.undelivered, *pending}))
-        _print_stages(record["stages"])
-        _print_cases(record["cases"])
-        _print_processes(record["snapshot"])
+        with _unless_misshapen("the summary, context or verdict"):
+            _print_overview(summary, record, sorted({*summary.undelivered, *pending}))
+        with _unless_misshapen(names.STAGES):
+            _print_stages(record["stages"])
+        with _unless_misshapen(names.CASES):
+            _print_cases(record["cases"])
+        with _unless_misshapen(names.SNAPSHOT):
+            _print_processes(record["snapshot"])
     return 0
+
+
+@contextlib.contextmanager
+def _unless_misshapen(part: str) -> Iterator[None]:
+    """A record from a store, or one that was ingested, may hold any JSON."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
+        warn(f"{part} has an unexpected shape, so it is left out; --json prints it as it is")
 
 
 def _read_record(folder: RunFolder, summary: Summary, uri: str | None) -> dict[str, Any]:

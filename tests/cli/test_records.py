@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from job_wrapper.record.folder import RunFolder
 from support.machine import wait_for
 
 BENCHMARK = """echo "Result of case [bold]a: {'time': 1.5}"; echo weights >model"""
@@ -86,6 +87,25 @@ def test_a_pruned_run_can_be_read_and_fetched_again(shell):
     assert shell("logs", "last").stdout == log
 
 
+def test_a_fetch_keeps_the_label_and_address_of_an_ingested_run(shell):
+    root, other = f"file://{shell.root}/store", {"JOB_WRAPPER_HOME": shell.root / "other"}
+    uri = f"{root}/t/{shell.run(BENCHMARK, '--name', 't', '--upload', root).summary['run_id']}"
+    shell("ingest", root, "--label", "2.9.0", env=other)
+    shell("fetch", f"{uri}/output.json", env=other)
+    [run] = shell("history", "t", "--json", env=other).objects
+    assert (run["label"], run["uri"]) == ("2.9.0", uri)
+    assert "Result of case" in shell("logs", "last", env=other).stdout
+
+
+def test_prune_keeps_a_run_that_is_being_judged_or_has_a_job_left(shell):
+    judged, with_a_job = (RunFolder(shell.folder(shell.run("true").summary)) for _ in range(2))
+    (with_a_job / ".job.json").write_text("{}")
+    with judged.owned_if_free():
+        first, second = shell("prune", "--keep", "0", "--json").objects
+    assert "still running" in first["kept"]
+    assert "handle of its job" in second["kept"]
+
+
 def test_a_store_that_cannot_be_read_is_not_a_usage_error(shell, s3):
     shown = shell("show", "s3://absent/t/1", env=s3.env)
     assert shown.code == 75
@@ -139,3 +159,6 @@ def test_show_names_a_damaged_part_and_prints_the_rest(shell):
     shown = shell("show", "last")
     assert (shown.code, "success" in shown.stdout) == (0, True)
     assert "cases.json cannot be read" in shown.stderr
+    (shell.folder(summary) / "cases.json").write_text("[7]")
+    shown = shell("show", "last")
+    assert (shown.code, "cases.json has an unexpected shape" in shown.stderr) == (0, True)
