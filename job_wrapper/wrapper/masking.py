@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from job_wrapper.wrapper.searching import contains
@@ -17,7 +17,7 @@ _URL_PASSWORD = re.compile(
 )
 _UNFINISHED_PASSWORD = re.compile(rb"://%s:(%s{0,2048})\Z" % (_USER, _PASSWORD_BYTE))
 _UNFINISHED_USER = re.compile(rb":(/(/%s:?)?)?\Z" % _USER)
-_JSON_TOKEN = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"|[-+.\w]+')
+_JSON_TOKEN = re.compile(rb'"[^"]*"|[-+.\w]+')
 _LONGEST_USER = 3 + 256 + 1
 _LONGEST_URL = _LONGEST_USER + 2048
 _MOST_HELD = 1 << 20
@@ -47,13 +47,17 @@ class Masker:
 
     def mask_json(self, document: bytes) -> bytes:
         """Keeps valid JSON valid, and a number whole unless all of it is the secret."""
-
-        def mask_token(match: re.Match[bytes]) -> bytes:
-            if match[0].startswith(b'"'):
-                return b'"%s"' % self.mask(match[0][1:-1])
-            return b'"%s"' % MASK if match[0] in self._forms else match[0]
-
-        return _JSON_TOKEN.sub(mask_token, document) if self.spans(document) else document
+        spans = self.spans(document)
+        masked, copied = bytearray(), 0
+        for start, end in _json_tokens_at(document, spans) if spans else ():
+            token = document[start:end]
+            if token.startswith(b'"'):
+                token = b'"%s"' % self.mask(token[1:-1])
+            elif token in self._forms:
+                token = b'"%s"' % MASK
+            masked += document[copied:start] + token
+            copied = end
+        return bytes(masked) + document[copied:]
 
     def mask_values(self, value: Any) -> Any:
         """Mask every string inside plain data."""
@@ -117,6 +121,22 @@ class MaskedStream:
         data, begin = self._passed + self._held, len(self._passed)
         self._passed = self._held = b""
         return _replace(data, self._masker.spans(data), begin, len(data))
+
+
+def _json_tokens_at(document: bytes, spans: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """The strings and numbers that the spans touch. A document may have millions of others."""
+    plain = document.replace(b"\\\\", b"..").replace(b'\\"', b"..")  # now every quote is real
+    done = 0
+    for start, end in spans:
+        if plain.count(b'"', done, start) % 2:
+            start = plain.rindex(b'"', done, start)
+        elif plain[start - 1 : start] != b'"':
+            start -= 1  # to see whether a number began earlier
+        if done < end:
+            done = max(done, start)
+            while (token := _JSON_TOKEN.search(plain, done)) and token.start() < end:
+                yield token.span()
+                done = token.end()
 
 
 def _replace(data: bytes, spans: list[tuple[int, int]], begin: int, cut: int) -> bytes:

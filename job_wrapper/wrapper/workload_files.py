@@ -73,10 +73,13 @@ def _as_utf8(content: bytes) -> bytes:
 
 def _fault_in(content: bytes) -> str | None:
     try:
-        results = json.loads(content)
+        # Only its form matters, and its values could take many times its size.
+        results = json.loads(content, object_hook=type, parse_float=len, parse_int=len)
+    except MemoryError:
+        return None
     except (ValueError, RecursionError) as error:
         return f"is not valid JSON ({error})" if content.strip() else "is empty"
-    return None if isinstance(results, dict) else "is not a JSON object"
+    return None if results is dict else "is not a JSON object"
 
 
 def artifact_name(source: Path) -> str:

@@ -1,6 +1,7 @@
 """Secrets stay out of all that we print or store."""
 
 import itertools
+import json
 
 import pytest
 from hypothesis import given, settings
@@ -123,6 +124,28 @@ def test_a_results_file_in_utf_16_is_masked(shell, ending):
 @pytest.mark.parametrize("url", ["docker://ubuntu:24.04@sha256:0a1b", "http://h:80?email=a@b"])
 def test_a_url_with_no_password_stays_whole(url):
     assert Masker([]).mask_text(url) == url
+
+
+WORDS = st.lists(st.sampled_from(["12345678", "1", '"', "\\", " ", "://u:pw@"])).map("".join)
+JSON = st.recursive(
+    WORDS | st.sampled_from([12345678, 112345678, -12345678, 12345678.5, None]),
+    lambda inner: st.lists(inner) | st.tuples(inner).map(lambda one: {"k": one[0]}),
+)
+
+
+@settings(derandomize=True, max_examples=500, deadline=None, database=None)
+@given(JSON, st.sampled_from([(",", ":"), (", ", ": ")]))
+def test_masking_json_is_masking_each_of_its_values(value, separators):
+    def expected(item):
+        if isinstance(item, list):
+            return [*map(expected, item)]
+        if isinstance(item, dict):
+            return {"k": expected(item["k"])}
+        return "***" if item == 12345678 else masker.mask_values(item)
+
+    masker = Masker(["12345678"])
+    document = json.dumps(value, separators=separators).encode()
+    assert json.loads(masker.mask_json(document)) == expected(value)
 
 
 def test_a_secret_deep_in_a_large_chunk():

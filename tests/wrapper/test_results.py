@@ -34,6 +34,18 @@ def test_results_are_delivered_after_a_failure(shell, then, outcome):
     assert (summary["outcome"], summary["uploaded_results"], stored) == (outcome, True, b"{}")
 
 
+@pytest.mark.parametrize("item", [b"[],", b"1.5,", b'{"a":1},'])
+def test_the_largest_checked_results_are_kept_with_little_memory(shell, item):
+    def results(secret):
+        items = item * ((LARGEST_CHECKED_RESULTS - 100) // len(item))
+        return b'{"items":[%s0],"secret":"%s"}' % (items, secret)
+
+    options = {"env": {"API_TOKEN": "long-enough"}, "under": ["prlimit", f"--data={300 << 20}"]}
+    summary, stored = run_with_results(shell, results(b"long-enough"), **options)
+    assert summary["outcome"] == "success"
+    assert stored == results(b"***")
+
+
 def test_an_earlier_runs_file_is_neither_delivered_nor_deleted(shell):
     summary, stored = run_with_results(shell, b"{}", "true", env={"TEST_OUTPUT_JSON": "given"})
     assert (summary["uploaded_results"], stored) == (False, None)
