@@ -10,6 +10,7 @@ from typing import Any, Literal
 Direction = Literal["lower", "higher"]
 
 _DEEPEST = 32
+_LONGEST_PREFIX = 2000  # each leaf below it gets a copy
 _DECLARED: dict[str, Direction] = {"LATENCY": "lower", "MEMORY": "lower", "THROUGHPUT": "higher"}
 _WORD = re.compile(r"[A-Z]?[a-z]+\d*|[A-Z]+\d*(?![a-z])|\d+")
 # The first that fits decides: `errors_per_second` is no throughput, and `rows_per_second` no time.
@@ -110,7 +111,7 @@ def _pair(value: Any) -> tuple[float, float | None] | None:
 
 def _leaves(mapping: dict[str, Any], prefix: str, depth: int) -> Iterator[Reading]:
     for key, value in mapping.items():
-        if isinstance(value, dict) and depth:
+        if isinstance(value, dict) and depth and len(f"{prefix}{key}") < _LONGEST_PREFIX:
             yield from _leaves(value, f"{prefix}{key}.", depth - 1)
         else:
             # A case called `read_errors` says nothing about its `num_rows`.
