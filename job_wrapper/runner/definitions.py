@@ -9,6 +9,7 @@ from typing import Any
 from job_wrapper.errors import Refusal
 from job_wrapper.record.verdict import Code
 from job_wrapper.suite import Test
+from job_wrapper.suite.model import repository_root
 from job_wrapper.suite.stage_tests import parts_of
 from job_wrapper.wrapper.masking import Masker
 from job_wrapper.wrapper.secrets import SHORTEST, assignments_in, find_secrets
@@ -81,7 +82,7 @@ def restore_definition(recorded: Mapping[str, Any]) -> dict[str, Any]:
 def find_suite_file(recorded: Mapping[str, Any]) -> Path:
     """Where the recorded suite file would be here. Only its folder has to exist."""
     original, relative = Path(recorded["suite_file"]), recorded["suite_file_in_repository"]
-    root = _repository_root(Path.cwd())
+    root = repository_root(Path.cwd())
     if relative and root and (root / relative).parent.is_dir() and not original.parent.is_dir():
         return root / str(relative)
     return original if original.parent.is_dir() else Path.cwd() / original.name
@@ -111,9 +112,5 @@ def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _in_repository(path: Path) -> str | None:
-    root = _repository_root(path.parent)
+    root = repository_root(path.parent)
     return str(path.relative_to(root)) if root else None
-
-
-def _repository_root(folder: Path) -> Path | None:
-    return next((root for root in (folder, *folder.parents) if (root / ".git").exists()), None)

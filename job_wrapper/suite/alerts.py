@@ -1,7 +1,7 @@
 """Named sets of limits: an ALERTS entry defines them, and a test's `alert` picks one."""
 
-from collections.abc import Mapping
-from fnmatch import fnmatchcase
+import fnmatch
+import re
 
 from pydantic import Field
 
@@ -14,17 +14,25 @@ class Rule(Section):
     smoke: bool | None = Field(None, description="Only smoke runs, or only full ones")
     expect: Limits = Field(description="Limits, by metric")
 
-    def applies(self, name: str, is_smoke: bool) -> bool:
-        named = any(name == glob or fnmatchcase(name, glob) for glob in self.tests)
-        return named and self.smoke in (None, is_smoke)
 
+class Alert:
+    """Its rules are looked up by name, since a suite may well have one for each test."""
 
-Alerts = Mapping[str, list[Rule]]
+    def __init__(self) -> None:
+        self._rules: list[Rule] = []
+        self._by_name: dict[str, list[int]] = {}
+        self._by_glob: list[tuple[re.Pattern[str], int]] = []
 
+    def add(self, rule: Rule) -> None:
+        for name in rule.tests:
+            self._by_name.setdefault(name, []).append(len(self._rules))
+            if re.search(r"[*?[]", name):
+                self._by_glob.append((re.compile(fnmatch.translate(name)), len(self._rules)))
+        self._rules.append(rule)
 
-def alert_limits(alerts: Alerts, alert: str, name: str, is_smoke: bool) -> dict[str, Limit] | None:
-    """None if the suite does not define the alert. For one metric, the last rule wins."""
-    if alert not in alerts:
-        return None
-    rules = (rule for rule in alerts[alert] if rule.applies(name, is_smoke))
-    return {metric: limit for rule in rules for metric, limit in rule.expect.items()}
+    def limits(self, name: str, is_smoke: bool) -> dict[str, Limit]:
+        """For one metric, the last rule wins."""
+        matching = [index for glob, index in self._by_glob if glob.match(name)]
+        rules = (self._rules[index] for index in sorted(matching + self._by_name.get(name, [])))
+        expected = (rule.expect for rule in rules if rule.smoke in (None, is_smoke))
+        return {metric: limit for limits in expected for metric, limit in limits.items()}

@@ -17,6 +17,7 @@ Model = TypeVar("Model", bound=Section)
 Location = Sequence[str | int]
 
 _EXPANSION_KEYS = ("matrix", "variations", SUFFIX)
+_MOST_GUESSES = 20  # at which unknown key stands for a missing one
 _MUST_BE = {
     "bool": "true or false",
     "dict": "a mapping",
@@ -38,7 +39,10 @@ def check(model: type[Model], table: Table, findings: Findings, **more: Any) -> 
         problems = error.errors(include_url=False)
     written = Definition if model is Test else model
     unknown = [problem["loc"] for problem in problems if problem["type"] == "extra_forbidden"]
+    del unknown[_MOST_GUESSES:]
     for problem in problems:
+        if findings.is_full:
+            break
         where = problem["loc"]
         line, path = line_of(table, where), _dotted(where)
         if findings.has(line, path):

@@ -11,7 +11,7 @@ import yaml
 from job_wrapper.errors import Refusal
 from job_wrapper.suite.faults import BAD_SUITE, Findings, SuiteError, Unreadable, place
 from job_wrapper.suite.model import Test
-from job_wrapper.suite.reading import LOADER, read_bytes, read_yaml
+from job_wrapper.suite.reading import LOADER, read_text, read_yaml
 
 _LARGEST_TEMPLATE = 1 << 20
 
@@ -33,15 +33,13 @@ def render_compute(test: Test, environ: Mapping[str, str]) -> dict[str, Any]:
     from job_wrapper.suite.templates import TemplateFault, render  # Jinja2 is slow to import
 
     try:
-        text = read_bytes(path, _LARGEST_TEMPLATE).decode("utf-8-sig")
+        text = read_text(path, _LARGEST_TEMPLATE)
         rendered = render(text, _template_variables(test, environ)).encode()
         read_yaml(rendered, Findings(path))  # refuses what would crash or hang the loader
         compute = yaml.load(rendered, LOADER)
     except Unreadable as error:
         where = f"line {error.line}, once rendered: " if error.line else ""
         raise ComputeError(path, f"{where}{error}") from None
-    except UnicodeError:
-        raise ComputeError(path, "is not text; save it as UTF-8") from None
     except (TemplateFault, SuiteError, yaml.YAMLError, ValueError, KeyError) as error:
         raise ComputeError(path, str(error)) from None
     if not isinstance(compute, dict):

@@ -21,6 +21,7 @@ DEFAULTS = "DEFAULTS"
 ALERTS = "ALERTS"
 SUFFIX = "__suffix__"
 
+_EXPANDING = ("matrix", "variations")
 _PLACEHOLDER = re.compile(r"\{\{\s*(\w[\w.-]*)\s*\}\}")
 _HEAVIEST_SUITE = 16 * LARGEST_FILE
 
@@ -62,26 +63,31 @@ def entries_of(document: Any, findings: Findings, budget: Budget) -> list[Table]
     if not isinstance(document, Items | None):
         line = getattr(document, "line", 1)
         raise Unreadable(line, "a suite is a list of tests, each of which starts with `- name:`")
-    entries: list[Table] = []
-    defaults = Table()
+    written: list[tuple[Table, Table]] = []
+    defaults, weight_of_defaults = Table(), 0
     for entry in _tables(document or Items(), "an entry", findings):
         if entry.get("name") == DEFAULTS:
             defaults = entry.without("name")
+            weight_of_defaults = _weight(defaults.without(*_EXPANDING))
         elif entry.get("name") == ALERTS:
-            entries.append(entry)
+            written.append((Table(), entry))
         else:
-            defaults.line = entry.line  # a merged mapping has the line of its base
-            entry = merge(defaults, entry, findings)
-            count = _count(entry)
-            shared = _weight(entry.without("matrix", "variations"))
+            inherits_tests = not defaults.keys().isdisjoint(_EXPANDING)
+            count = _count(merge(defaults, entry, findings) if inherits_tests else entry)
+            shared = weight_of_defaults + _weight(entry.without(*_EXPANDING))
             budget.spend(entry.line, tests=count, weight=count * shared)
-            entries.append(entry)
+            written.append((defaults, entry))
+    # Merging copies the defaults, so it waits until the budget has allowed them all.
+    entries = []
+    for defaults, entry in written:
+        entries.append(merge(defaults, entry, findings))
+        entries[-1].line = entry.line
     return entries
 
 
 def expand(entry: Table, findings: Findings, budget: Budget) -> Iterator[Table]:
     matrix, variations = entry.get("matrix"), entry.get("variations")
-    base = entry.without("matrix", "variations")
+    base = entry.without(*_EXPANDING)
     if matrix is not None and variations is not None:
         findings.fault(entry.lines["matrix"], "an entry has `matrix` or `variations`, not both")
         tests: Iterator[Table] = iter(())

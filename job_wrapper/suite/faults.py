@@ -10,6 +10,7 @@ from job_wrapper.errors import Refusal
 
 BAD_SELECTION = 10
 BAD_SUITE = 11
+MOST_FAULTS = 1000  # in one file; finding the hint for each takes time
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,10 @@ class Findings:
 
     def warn(self, line: int, message: str, topic: str = "") -> None:
         self._add(self.warnings, line, message, topic)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.faults) >= MOST_FAULTS
 
     def has(self, line: int, topic: str) -> bool:
         return (line, topic) in self._seen

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Annotated, Any
@@ -65,7 +65,9 @@ def check_limits(
     if isinstance(results, dict) and "last_update" in results:
         updated = as_number(results["last_update"])
         results = results | {_AGE: results["last_update"] if updated is None else now - updated}
-    found = readings(results, cases)
+    found: dict[str, list[Reading]] = {}
+    for reading in readings(results, cases):
+        found.setdefault(reading.name, []).append(reading)
     violations = []
     for metric, limit in limits.items():
         if matched := _matching(metric, found):
@@ -75,11 +77,12 @@ def check_limits(
     return violations
 
 
-def _matching(metric: str, found: list[Reading]) -> list[Reading]:
-    exact = [reading for reading in found if reading.name == metric]
-    if not exact and metric.startswith("perf_metrics."):
+def _matching(metric: str, found: dict[str, list[Reading]]) -> list[Reading]:
+    if metric in found:
+        return found[metric]
+    if metric.startswith("perf_metrics."):
         return _matching(metric.removeprefix("perf_metrics."), found)
-    return exact or [reading for reading in found if fnmatchcase(reading.name, metric)]
+    return [reading for name in found if fnmatchcase(name, metric) for reading in found[name]]
 
 
 def _judge(reading: Reading, limit: Limit) -> Iterator[Violation]:
@@ -103,10 +106,10 @@ def _beyond(metric: str, number: float, side: str, bound: float) -> str:
     return f"{value}, {side} of {limit}"
 
 
-def _not_reported(metric: str, limit: Limit, found: list[Reading]) -> str:
+def _not_reported(metric: str, limit: Limit, names: Iterable[str]) -> str:
     if metric == _AGE:
         hint = "the results have no `last_update`"
-    elif close := nearest(metric, (reading.name for reading in found), cutoff=0):
+    elif close := nearest(metric, names, cutoff=0):
         hint = f"the nearest name is {quoted(close[0])}"
     else:
         hint = "the run reported no metrics at all"

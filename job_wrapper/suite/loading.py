@@ -1,12 +1,13 @@
 """Reading suite files into tests."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from job_wrapper.suite.alerts import Alerts, Rule, alert_limits
+from job_wrapper.suite.alerts import Alert, Rule
 from job_wrapper.suite.checking import check, line_of
 from job_wrapper.suite.cluster import Cluster
 from job_wrapper.suite.expansion import ALERTS, DEFAULTS, Budget, entries_of, expand, merge
@@ -26,8 +27,8 @@ from job_wrapper.suite.reading import MOST_TESTS, Items, Table, read_bytes, read
 from job_wrapper.suite.run import Run
 from job_wrapper.suite.stage_checks import BadTrigger, stage_problems, with_triggered
 
-_MOST_FAULTS = 1000
 _MOST_ITEMS = 20 * MOST_TESTS
+_FIRST_ENTRY = re.compile(rb"^( *)-\s", re.MULTILINE)
 _NOT_FOR_SUITES = dict.fromkeys(("triggered", "stage", "inputs", "outputs"))
 
 
@@ -49,11 +50,10 @@ def load_suite(paths: Sequence[Path], *, strict: bool = False) -> Suite:
         try:
             for table in expand(entry, findings, budget) if entry.get("name") != ALERTS else ():
                 loader.add(table, findings)
+                if findings.is_full:
+                    raise Unreadable(entry.line, "there are too many faults to check any further")
         except Unreadable as error:
             findings.fault(error.line, str(error))
-            break
-        if len(findings.faults) > _MOST_FAULTS:
-            findings.fault(entry.line, "there are too many faults to check beyond this entry")
             break
     loader.link_triggers()
 
@@ -76,19 +76,20 @@ def _read(findings: Findings, budget: Budget) -> list[Table]:
 
 def _refuse_at_a_glance(data: bytes) -> None:
     """Parsing as far as the exact limits takes seconds, and counting bytes does not."""
-    no_tests = data.count(DEFAULTS.encode()) + data.count(ALERTS.encode())
-    if data.count(b"\n- ") + data.startswith(b"- ") - no_tests > MOST_TESTS:
-        raise Unreadable(0, f"has more than {MOST_TESTS:,} entries")
+    if first := _FIRST_ENTRY.search(data):
+        entries = 1 + sum(data.count(b"\n%s-%c" % (first[1], end), first.end()) for end in b" \r\n")
+        if entries - data.count(DEFAULTS.encode()) - data.count(ALERTS.encode()) > MOST_TESTS:
+            raise Unreadable(0, f"has more than {MOST_TESTS:,} entries")
     if data.count(b",") + data.count(b"- ") > _MOST_ITEMS:
         raise Unreadable(0, f"has more than {_MOST_ITEMS:,} items, going by its commas and dashes")
 
 
-def _alerts(entries: list[tuple[Table, Findings]]) -> Alerts:
+def _alerts(entries: list[tuple[Table, Findings]]) -> dict[str, Alert]:
     """They hold in every file, so that limits can be added to a suite without editing it."""
-    alerts: dict[str, list[Rule]] = {}
+    alerts: dict[str, Alert] = {}
     for entry, findings in entries:
         for name, written in entry.without("name").items():
-            rules = alerts.setdefault(name, [])
+            alert = alerts.setdefault(name, Alert())
             for table in written if isinstance(written, Items) else [written]:
                 if not isinstance(table, Table):
                     message = (
@@ -96,12 +97,12 @@ def _alerts(entries: list[tuple[Table, Findings]]) -> Alerts:
                     )
                     findings.fault(entry.lines[name], message)
                 elif rule := check(Rule, table, findings):
-                    rules.append(rule)
+                    alert.add(rule)
     return alerts
 
 
 class _Loader:
-    def __init__(self, alerts: Alerts) -> None:
+    def __init__(self, alerts: dict[str, Alert]) -> None:
         self.tests: list[Test] = []
         self._alerts = alerts
         self._names: dict[str, tuple[Path, int]] = {}
@@ -111,7 +112,8 @@ class _Loader:
     def add(self, table: Table, findings: Findings) -> None:
         self._check_name(table, findings)
         for key, line in ignored_keys(table).items():
-            self._warn_once(findings, line, f"`{key}` is accepted and has no effect")
+            if self._is_news(warning := f"`{key}` is accepted and has no effect"):
+                findings.warn(line, warning)
         test = self._form(table, findings, is_smoke=False)
         if isinstance(changes := table.get("smoke_test"), Table):
             changes = _without_stray_keys(changes, findings)
@@ -137,15 +139,15 @@ class _Loader:
 
     def _form(self, table: Table, findings: Findings, *, is_smoke: bool) -> Test | None:
         name, alert = str(table.get("name")), str(table.get("alert") or "default")
-        limits = alert_limits(self._alerts, alert, name, is_smoke)
+        limits = self._alerts[alert].limits(name, is_smoke) if alert in self._alerts else None
         source = Source(findings.file, table.line)
         known = {"source": source, "is_smoke": is_smoke, "alert_limits": limits}
         test = check(Test, table, findings, **known, **_NOT_FOR_SUITES)
         for where, message in stage_problems(test) if test else ():
             findings.fault(line_of(table, where), message)
-        if test and (warning := test.alert_warning):
+        if test and (warning := test.alert_warning) and self._is_news(warning):
             hint = did_you_mean(alert, self._alerts) if limits is None else ""
-            self._warn_once(findings, table.lines["alert"], warning + hint)
+            findings.warn(table.lines["alert"], warning + hint)
         return test
 
     def _check_name(self, table: Table, findings: Findings) -> None:
@@ -159,10 +161,10 @@ class _Loader:
         )
         findings.tolerate(here[1], f"duplicate name {quoted(name)}: {cause}", "duplicate name")
 
-    def _warn_once(self, findings: Findings, line: int, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            findings.warn(line, message)
+    def _is_news(self, warning: str) -> bool:
+        is_new = warning not in self._warned
+        self._warned.add(warning)
+        return is_new
 
 
 def _without_stray_keys(changes: Table, findings: Findings) -> Table:

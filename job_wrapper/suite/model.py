@@ -145,9 +145,8 @@ class Test(Definition):
     def folder(self) -> Path:
         base, path = self.source.file.parent, self.working_dir
         if path.startswith("//"):
-            roots = (folder for folder in (base, *base.parents) if os.path.exists(folder / ".git"))
             # Without a checkout, assume Ray's layout, where the suite is in release/.
-            base, path = next(roots, base.parent), path.lstrip("/")
+            base, path = repository_root(base) or base.parent, path.lstrip("/")
         return Path(os.path.normpath(base / path))
 
     @property
@@ -185,6 +184,10 @@ class Test(Definition):
         variables = self.env_file_variables()
         variables |= resolve(dict(self.declared_variables), {**environ, **variables})
         return variables | ({"IS_SMOKE_TEST": "1"} if self.is_smoke else {})
+
+
+def repository_root(folder: Path) -> Path | None:
+    return next((root for root in (folder, *folder.parents) if os.path.exists(root / ".git")), None)
 
 
 def _overlaid(base: Any, over: Any) -> Any:

@@ -5,6 +5,9 @@ Scalars stay as written, and the key that takes one decides its type, so `python
 PyYAML's composer recurses in C, where deep nesting ends the process.
 """
 
+import codecs
+import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +24,9 @@ DEEPEST = 40
 NODE_WEIGHT = 16
 _HEAVIEST_FILE = 4 * LARGEST_FILE
 
+_ALIAS = re.compile(rb"\*(?<=[\s\[,]\*)([\w-]+)(?=[\s\],}])")
 _NULLS = {"", "~", "null", "Null", "NULL"}
+_NOT_TEXT = "is not text; save it as UTF-8"
 _CORE = "tag:yaml.org,2002:"
 _TYPED_TAGS = {f"{_CORE}{name}" for name in ("int", "float", "bool", "null")}
 _TAGS = {None, "!", f"{_CORE}str", f"{_CORE}map", f"{_CORE}seq", *_TYPED_TAGS}
@@ -77,6 +82,7 @@ def as_python_prints(value: Any) -> str:
 
 
 def read_bytes(path: Path, most: int = LARGEST_FILE) -> bytes:
+    """The file as UTF-8 with no byte-order mark, if a mark says how it was saved."""
     try:
         with path.open("rb") as file:
             data = file.read(most + 1)
@@ -84,17 +90,35 @@ def read_bytes(path: Path, most: int = LARGEST_FILE) -> bytes:
         raise Unreadable(0, f"cannot be read: {error.strerror}") from None
     if len(data) > most:
         raise Unreadable(0, f"is larger than {most >> 20} MiB")
-    return data
+    if not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.removeprefix(codecs.BOM_UTF8)
+    try:
+        return data.decode("utf-16").encode()
+    except UnicodeError:
+        raise Unreadable(0, _NOT_TEXT) from None
+
+
+def read_text(path: Path, most: int = LARGEST_FILE) -> str:
+    data = read_bytes(path, most)
+    try:
+        return re.sub("\r\n?", "\n", data.decode())
+    except UnicodeDecodeError as error:
+        raise Unreadable(0, f"{_NOT_TEXT} (line {_line_at(data, error.start)})") from None
 
 
 def read_yaml(data: bytes, findings: Findings) -> Any:
+    aliases = Counter(match[1].decode() for match in _ALIAS.finditer(data))
     try:
-        return _build(LOADER(data), findings)
+        return _build(LOADER(data), aliases, findings)
     except yaml.MarkedYAMLError as error:
         raise _syntax_fault(error, data) from None
     except yaml.reader.ReaderError as error:
-        line = data.count(b"\n", 0, error.position) + 1
+        line = _line_at(data, error.position)
         raise Unreadable(line, f"is not text ({error.reason}); save it as UTF-8") from None
+
+
+def _line_at(data: bytes, position: int) -> int:
+    return data.count(b"\n", 0, position) + 1
 
 
 def _syntax_fault(error: yaml.MarkedYAMLError, data: bytes) -> Unreadable:
@@ -136,11 +160,12 @@ class _Open:
             self.key, self.key_line = "null" if value is None else str(value), line
 
 
-def _build(parser: Any, findings: Findings) -> Any:
+def _build(parser: Any, aliases: Counter[str], findings: Findings) -> Any:
+    """`aliases` counts each anchor's uses, so that too many are refused before they are read."""
     documents = Items()
     stack = [_Open(documents, None, 0)]
     anchors: dict[str, tuple[Any, int, int]] = {}
-    weight = 0
+    weight = weight_of_aliases = 0
     value: Any
     while (event := parser.get_event()) is not None:
         kind, line, before, height = type(event), event.start_mark.line + 1, weight, 0
@@ -171,7 +196,8 @@ def _build(parser: Any, findings: Findings) -> Any:
             continue
         if anchor:
             anchors[anchor] = value, weight - before, height
-        if weight > _HEAVIEST_FILE:
+            weight_of_aliases += (weight - before) * aliases.pop(anchor, 0)
+        if weight > _HEAVIEST_FILE or weight_of_aliases > _HEAVIEST_FILE:
             raise Unreadable(line, "holds too many values, counting what its aliases repeat")
         parent = stack[-1]
         parent.take(value, line, findings)

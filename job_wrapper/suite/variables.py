@@ -1,6 +1,5 @@
 """Environment variables, as a suite and its `<env>.env` files give them."""
 
-import codecs
 import os
 import re
 from collections.abc import Mapping
@@ -9,8 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, WithJsonSchema
 
-from job_wrapper.suite.faults import Fault, SuiteError, Unreadable, quoted
-from job_wrapper.suite.reading import as_python_prints, read_bytes
+from job_wrapper.suite.faults import MOST_FAULTS, Fault, SuiteError, Unreadable, quoted
+from job_wrapper.suite.reading import as_python_prints, read_text
 
 _NAME = re.compile(r"[^\s=\0]+")
 _ENV_FOLDERS = ("", "environments", "ray_release/environments")
@@ -85,13 +84,9 @@ def find_env_file(suite_folder: Path, name: str) -> Path | None:
 
 def read_env_file(path: Path) -> dict[str, str]:
     try:
-        data = read_bytes(path)
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+        text = read_text(path)
     except Unreadable as error:
         raise SuiteError([Fault(path, 0, str(error))]) from None
-    except UnicodeDecodeError:
-        raise SuiteError([Fault(path, 0, "is not text; save it as UTF-8")]) from None
     variables, faults = {}, []
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         name, equals, value = map(str.strip, line.removeprefix("export ").partition("="))
@@ -102,6 +97,8 @@ def read_env_file(path: Path) -> dict[str, str]:
             variables[name] = value[1:-1] if is_quoted else value
         else:
             faults.append(Fault(path, number, "must be NAME=value"))
+        if len(faults) >= MOST_FAULTS:
+            break
     if faults:
         raise SuiteError(faults)
     return variables

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from job_wrapper.suite import ClusterSize, ComputeError, cluster_size, render_compute
@@ -23,6 +25,11 @@ def test_a_template_sees_the_environment_and_the_tests_cloud(render):
     """) == {"cloud_id": "cld_1", "max_workers": 2, "region": "us-west-2", "unset": None}
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_from_windows_reads_the_same(render, encoding):
+    assert render("a: café\r\nb: {{env.NODES}}\r\n".encode(encoding)) == {"a": "café", "b": 2}
+
+
 def test_a_template_may_loop(render):
     template = "zones: [{% for n in range(env.NODES | int) %}z{{n}},{% endfor %}]"
     assert render(template) == {"zones": ["z0", "z1"]}
@@ -35,6 +42,13 @@ def test_a_template_may_loop(render):
         ("a: {{ env.__class__.__mro__ }}", "unsafe"),
         ("a: {{ 'x' * 2000000 }}", "more than 1 MiB"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "long"),
+        pytest.param("#" * (1 << 20) + "\n", "larger than 1 MiB", id="large"),
+        pytest.param(
+            "a: {{ 'x' * 2 ** 30 }}",
+            "too much memory",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps it"),
+        ),
+        ("a: 1\nb: café".encode("cp1252"), r"save it as UTF-8 \(line 2\)"),
         ("a: [", "not valid YAML"),
         ("a: " + "[" * 100, "levels deep"),
         ("- a", "must be a mapping"),

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import pytest
 
 from job_wrapper.suite import SuiteError, load_suite
@@ -75,6 +77,7 @@ def test_a_file_that_cannot_be_used_gets_one_message_with_the_cause(faults, text
         ("smoke_test: {run: {timeout: soon}}", "not a duration"),
         ("smoke_test: {run: {num_retries: 11}}", "at most 10"),
         ("smoke_test: {run: {case_start: go}}", "needs a group"),
+        ("repeated_run: 1001", "at most 1000"),
         ("smoke_test: {name: b}", "cannot hold"),
         ("variations: []", "at least one item"),
         ("variations: [{team: a}]", "needs `__suffix__`"),
@@ -152,3 +155,32 @@ TOO_MUCH = {
 def test_endless_work_is_refused(faults, cause):
     (fault,) = faults(TOO_MUCH[cause]())
     assert cause in fault
+
+
+@pytest.mark.parametrize("entry", ["  - name: a\n", "-\r\n  name: a\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_too_many_entries_are_counted_unparsed_however_they_are_written(faults, entry, encoding):
+    assert faults((entry * 100_001).encode(encoding)) == ["0: has more than 100,000 entries"]
+
+
+def test_too_many_aliases_are_refused_at_their_anchor(faults):
+    (fault,) = faults(f"- &long {'x' * 10_000}\n" + "- *long\n" * 10_000)
+    assert fault.startswith("1: holds too many values")
+
+
+def test_defaults_are_not_copied_for_a_suite_that_they_make_too_large(faults):
+    variables = ", ".join(f"V{number}: x" for number in range(20_000))
+    text = f"- {{name: DEFAULTS, env: {{{variables}}}}}\n" + "- env: {A: b}\n" * 1000
+    tracemalloc.start()
+    try:
+        (fault,) = faults(text)
+        assert tracemalloc.get_traced_memory()[1] < 64 << 20
+    finally:
+        tracemalloc.stop()
+    assert "more than 256 MiB" in fault
+
+
+def test_checking_stops_after_1000_faults_even_within_an_entry(faults):
+    found = faults("- name: a\n" + "".join(f"  key{number}: 1\n" for number in range(1500)))
+    assert len(found) == 1001
+    assert any("too many faults" in fault for fault in found)

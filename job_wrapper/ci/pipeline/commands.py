@@ -9,6 +9,7 @@ from pathlib import Path
 from job_wrapper.ci.pipeline.uploads import escape
 from job_wrapper.errors import Refusal
 from job_wrapper.suite import Suite, Test, select
+from job_wrapper.suite.model import repository_root
 
 # In the checkout, which is the one folder that a step's container shares with its agent.
 _RESULTS = "job-wrapper-results"
@@ -34,8 +35,7 @@ def step_commands(arguments: Sequence[str], setup: Sequence[str]) -> list[str]:
 
 def suite_flags(suite: Suite) -> list[str]:
     """A step starts in its own agent's checkout, wherever the generator was run."""
-    here = Path.cwd()
-    root = next((folder for folder in (here, *here.parents) if (folder / ".git").exists()), here)
+    root = repository_root(Path.cwd()) or Path.cwd()
     # The working directory has its links resolved, and a path that the user gave may not.
     paths = (Path(os.path.realpath(file.parent), file.name) for file in suite.files)
     return [
