@@ -6,51 +6,74 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterator
+from subprocess import PIPE, STDOUT
 
-from job_wrapper.record.text import printable
+from job_wrapper.record.text import printable, without_colours
 from job_wrapper.record.verdict import Status
-from job_wrapper.runner.diagnosis import Diagnosis, diagnose
+from job_wrapper.runner.diagnosis import Diagnosis, Review
 from job_wrapper.runner.orders import Result
+from job_wrapper.runner.session import Session
 from job_wrapper.units import format_duration
 
 _MOST_BYTES = 1_000_000  # both services take 1 MiB
+_ANNOTATE_SECONDS = 20
 
 
-def report_to_ci(results: list[Result], seconds: float) -> Iterator[str]:
+def report_to_ci(reviews: list[Review], session: Session) -> Iterator[str]:
     """Yield a sentence for each report that could not be made. None of them changes a verdict."""
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        table = _table([review.result for review in reviews])
         try:
             with open(path, "ab") as summary:
-                summary.write(_within_limit([_table(results), *_sections(results)]))
+                summary.write(_within_limit([table, *_sections(reviews)]))
         except OSError as error:
             yield f"Could not write the step summary: {error.strerror}."
-    if os.environ.get("BUILDKITE") and shutil.which("buildkite-agent"):
-        yield from _annotate(results, seconds)
+    in_buildkite = os.environ.get("BUILDKITE") and shutil.which("buildkite-agent")
+    if in_buildkite and (cause := _annotate(reviews, session)):
+        yield f"Could not annotate the build: {cause}"
 
 
-def _annotate(results: list[Result], seconds: float) -> Iterator[str]:
-    if not (sections := _sections(results)):
-        return
+def _annotate(reviews: list[Review], session: Session) -> str | None:
+    """Returns why it could not."""
+    if not (sections := _sections(reviews)):
+        return None
+    if (seconds := session.at_most(_ANNOTATE_SECONDS)) <= 0:
+        return "the cancel left no time"
+    results = [review.result for review in reviews]
     blocking = any(not r.verdict.passed and r.test.stable and not r.retry_is_due for r in results)
-    # The same on a retry of this step, so that its annotation is replaced and not repeated.
-    step = os.environ.get("BUILDKITE_STEP_ID", "") + "".join(result.name for result in results)
-    context = f"job-wrapper-{hashlib.sha256(step.encode()).hexdigest()[:16]}"
-    command = ["buildkite-agent", "annotate", "--context", context]
+    command = ["buildkite-agent", "annotate", "--context", _context(results)]
     command += ["--style", "error" if blocking else "warning"]
     try:
-        body = _within_limit(sections)
-        subprocess.run(command, input=body, capture_output=True, timeout=seconds, check=True)
-    except (OSError, subprocess.SubprocessError) as error:
-        yield f"Could not annotate the build: {error}"
+        with (
+            subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=STDOUT) as agent,
+            session.stopping_with(lambda _hurry: agent.kill()),
+        ):
+            try:
+                said, _ = agent.communicate(_within_limit(sections), seconds)
+            finally:
+                agent.kill()
+    except subprocess.TimeoutExpired:
+        return f"the agent did not answer within {format_duration(seconds)}"
+    except OSError as error:
+        return str(error)
+    last_line = without_colours(said.decode(errors="replace")).strip().rpartition("\n")[2]
+    return f"the agent exited with {agent.returncode}. {last_line}" if agent.returncode else None
 
 
-def _sections(results: list[Result]) -> list[str]:
+def _context(results: list[Result]) -> str:
+    """The same on a retry, so that its annotation is replaced. Parallel jobs share a step's id."""
+    job = [os.environ.get(name) for name in ("BUILDKITE_STEP_ID", "BUILDKITE_PARALLEL_JOB")]
+    identity = repr((job, [result.name for result in results]))
+    return f"job-wrapper-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+
+
+def _sections(reviews: list[Review]) -> list[str]:
     sections = []
-    for result in results:
-        if result.verdict.status is Status.FLAKY:
+    for review in reviews:
+        if (result := review.result).verdict.status is Status.FLAKY:
             sections.append(f"### {_text(result.name)}: flaky\n\n{_text(result.verdict.reason)}")
-        elif result.attempts and not result.verdict.passed:
-            sections.append(_markdown(diagnose(result, result.attempts[-1])))
+        elif review.diagnosis:
+            sections.append(_markdown(review.diagnosis))
     return sections
 
 

@@ -5,41 +5,40 @@ from xml.etree.ElementTree import Element, SubElement
 
 from job_wrapper.record.text import printable
 from job_wrapper.record.verdict import Status, Verdict
-from job_wrapper.runner.diagnosis import diagnose
-from job_wrapper.runner.orders import Result
+from job_wrapper.runner.diagnosis import Review
 
 
-def junit_xml(results: list[Result]) -> bytes:
-    cases = [_case(result) for result in results]
+def junit_xml(reviews: list[Review]) -> bytes:
+    cases = [_case(review) for review in reviews]
     counts = {
         "tests": str(len(cases)),
         "failures": _count(cases, "failure"),
         "errors": _count(cases, "error"),
-        "skipped": _count(cases, "skipped"),
-        "time": f"{sum(result.seconds for result in results):.3f}",
+        "time": f"{sum(review.result.seconds for review in reviews):.3f}",
     }
     root = Element("testsuites", counts)
-    SubElement(root, "testsuite", counts, name="job-wrapper").extend(cases)
+    # The schema that Jenkins checks against, junit-10.xsd, has no `skipped` on the root.
+    skipped = _count(cases, "skipped")
+    SubElement(root, "testsuite", counts, name="job-wrapper", skipped=skipped).extend(cases)
     ElementTree.indent(root)
     document: bytes = ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
     return document + b"\n"
 
 
-def _case(result: Result) -> Element:
+def _case(review: Review) -> Element:
+    result = review.result
     owner = printable(result.test.team or "release")
     case = Element("testcase", name=printable(result.name), classname=owner)
     case.set("time", f"{result.seconds:.3f}")
     if not result.attempts:
         SubElement(case, "skipped", message=result.verdict.reason)
-    for attempt in result.attempts:
-        verdict = attempt.verdict
-        if verdict.passed:
-            continue
-        tag = _kind(verdict)
-        if attempt is not result.attempts[-1]:
+    for verdict, diagnosis in review.failures:
+        tag, is_last = _kind(verdict), diagnosis is review.diagnosis
+        if not is_last:
             tag = ("flaky" if result.verdict.passed else "rerun") + tag.title()
         detail = SubElement(case, tag, type=verdict.status.value, message=printable(verdict.reason))
-        detail.text = printable(diagnose(result, attempt).as_text())
+        holder = detail if is_last else SubElement(detail, "stackTrace")
+        holder.text = printable(diagnosis.as_text())
     return case
 
 

@@ -4,7 +4,10 @@ import os
 import re
 from collections.abc import Mapping
 
-_BUILDKITE_MARK = re.compile(rb"(?<=\n)(?=(?:---|\+\+\+|~~~|\^\^\^) )")
+# The agent looks for a mark after it has taken the colours out, as those of a diff's header.
+_BUILDKITE_MARK = re.compile(
+    rb"\n(?=(?:\x1b\[[;\d]*[mK])*(?:---|\+\+\+|~~~|\^\^\^)(?:\x1b\[[;\d]*[mK])*[ \t])"
+)
 
 
 class LogGroups:
@@ -29,7 +32,7 @@ class _Buildkite(LogGroups):
         return ["^^^ +++"] if failed else []
 
     def defuse(self, data: bytes) -> bytes:
-        return _BUILDKITE_MARK.sub(b" ", data)
+        return _BUILDKITE_MARK.sub(b"\n ", data)
 
 
 class _GitHub(LogGroups):

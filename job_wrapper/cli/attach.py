@@ -7,11 +7,10 @@ from job_wrapper.cli.progress import OneAtATime, Screen
 from job_wrapper.cli.verdicts import print_report
 from job_wrapper.record.verdict import Code
 from job_wrapper.runner.attaching import attach, recorded_test
+from job_wrapper.runner.diagnosis import review
 from job_wrapper.runner.orders import Result
 from job_wrapper.wrapper.endings import exit_code
 from job_wrapper.wrapper.stored import find_local, summary_of
-
-_PATIENCE_SECONDS = 300
 
 
 def main(arguments: list[str]) -> int:
@@ -28,13 +27,14 @@ def main(arguments: list[str]) -> int:
         warn(f"the run goes on; to stop it: job-wrapper cancel {folder.run_id}")
         raise
     if attempt and (test := recorded_test(folder)):
-        result = Result(test, attempt.summary.name, [attempt])
-        print_report(screen, [result], _PATIENCE_SECONDS, as_json=options.json)
+        reviewed = review(Result(test, attempt.summary.name, [attempt]))
+        print_report(screen, [reviewed], as_json=options.json)
+        screen.finish([attempt.summary.to_line()])
         return attempt.verdict.exit_code
 
     summary = summary_of(folder)
     if options.json:
         screen.stdout.say(summary.to_json().encode())
-    screen.finish([summary.to_line()], _PATIENCE_SECONDS)
+    screen.finish([summary.to_line()])
     limits = folder.context().get("limits", {})
     return exit_code(summary, bool(limits.get("timeout_is_a_pass")))

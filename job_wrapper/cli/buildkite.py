@@ -13,6 +13,7 @@ from job_wrapper.cli.arguments import Parser, checked, count, prefix_uri
 from job_wrapper.cli.selection import add_selection_flags, selected_tests
 from job_wrapper.errors import Refusal
 from job_wrapper.runner.hindsight import jailed_tests
+from job_wrapper.runner.retries import most_retries
 from job_wrapper.suite.faults import BAD_SELECTION
 from job_wrapper.wrapper.masking import Masker
 
@@ -109,7 +110,7 @@ def _step_options(options: argparse.Namespace) -> StepOptions:
         address=options.address,
         upload=options.upload,
         retries=options.retries,
-        most_retries=variables.most_retries(),
+        most_retries=most_retries(),
         run_per_test=options.run_per_test,
         priority=variables.priority() if options.priority is None else options.priority,
         queue=options.queue or variables.queue(),

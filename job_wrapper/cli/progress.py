@@ -1,5 +1,6 @@
 """Showing tests as they run: a log, or on a terminal a live table."""
 
+import math
 import os
 import threading
 import time
@@ -15,11 +16,14 @@ from job_wrapper.record.home import home
 from job_wrapper.record.text import printable
 from job_wrapper.runner.orders import Attempt
 from job_wrapper.runner.session import Observer
-from job_wrapper.runner.tracebacks import last_words, log_lines
+from job_wrapper.runner.tracebacks import latest_line, log_lines
 from job_wrapper.units import format_duration
 from job_wrapper.wrapper.console import Console
+from job_wrapper.wrapper.signals import Deadline
 
 _LONGEST_LINE = 64 << 10
+_PATIENCE_SECONDS = 300  # with a slow reader
+_SECONDS_FOR_LAST_LINES = 0.3
 
 
 class Screen:
@@ -39,13 +43,13 @@ class Screen:
     def say_styled(self, text: str) -> None:
         self.console.say(text.encode())
 
-    def finish(self, last_lines: list[str], seconds: float) -> None:
+    def finish(self, last_lines: list[str], cut_off: Deadline = lambda: math.inf) -> None:
         """Nothing follows `last_lines`, which go to standard error."""
-        end = time.monotonic() + seconds
-        self.stdout.drain_or_skip(lambda: end)
+        end = time.monotonic() + _PATIENCE_SECONDS
+        self.stdout.drain_or_skip(lambda: min(end, cut_off() - _SECONDS_FOR_LAST_LINES))
         for line in last_lines:
             self.stderr.say(line.encode())
-        self.stderr.drain_or_skip(lambda: end)
+        self.stderr.drain_or_skip(lambda: min(end, cut_off()))
 
 
 def _title(name: str, number: int) -> str:
@@ -156,7 +160,7 @@ class LiveTable(_OnScreen):
         row = self._rows[run_id]
         tail = (row.unfinished + data)[-2000:]
         row.unfinished = tail.rpartition(b"\n")[2]
-        row.latest = last_words(log_lines(tail)).rpartition("\n")[2] or row.latest
+        row.latest = latest_line(log_lines(tail)) or row.latest
 
     def note(self, run_id: str, text: str) -> None:
         self._live.console.print(plain(f"{self._titles[run_id]}: {text}", "dim"))

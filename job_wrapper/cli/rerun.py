@@ -7,13 +7,12 @@ from pathlib import Path
 from job_wrapper.cli.arguments import RUN_HELP, Parser
 from job_wrapper.cli.display import warn
 from job_wrapper.cli.running import add_running_flags, carry_out, settings_from
-from job_wrapper.cli.test import add_force_flag
 from job_wrapper.errors import Refusal
 from job_wrapper.record.folder import CONTEXT, STAGES
 from job_wrapper.record.verdict import Code
 from job_wrapper.runner.orders import Order, Settings
-from job_wrapper.runner.reruns import Original, failures_beside, read_original
-from job_wrapper.wrapper.stored import find_local, is_uri, open_run, summary_of
+from job_wrapper.runner.reruns import Original, read_original, unpassed_beside
+from job_wrapper.wrapper.stored import find_local, is_uri, open_run
 
 
 def main(arguments: list[str]) -> int:
@@ -29,7 +28,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--failed",
         action="store_true",
-        help="repeat each test that failed in the command that RUN was part of (default: the last)",
+        help="repeat what failed or never started in RUN's command (default: the last command)",
     )
     parser.add_argument(
         "--suite-folder", type=Path, metavar="FOLDER", help="where the suite's files are here"
@@ -37,13 +36,12 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--from", dest="start", metavar="STAGE", help="resume a staged test at this stage"
     )
-    add_force_flag(parser)
     add_running_flags(parser)
     options = parser.parse_args(arguments)
 
     if options.failed and options.start is not None:
         parser.error("--from needs one RUN, and not --failed")
-    settings = replace(settings_from(options), force=options.force)
+    settings = settings_from(options)
     if not (originals := _originals(options)):
         warn("no test failed in that command, so there is nothing to repeat")
         return 0
@@ -59,10 +57,8 @@ def _originals(options: argparse.Namespace) -> list[Original]:
             raise Refusal(
                 "--failed needs the runs on this machine; fetch them first", Code.COMMAND_LINE
             )
-        folders, absent = failures_beside(find_local(options.run) if options.run else None)
-        if absent:
-            warn(f"{absent} test(s) of that command have no run here, as after a cancel")
-        return [read_original(run, summary_of(run), options.suite_folder) for run in folders]
+        beside = find_local(options.run) if options.run else None
+        return unpassed_beside(beside, options.suite_folder, warn)
     if not options.run:
         raise Refusal("name a RUN, such as `last`, or give --failed", Code.COMMAND_LINE)
     with open_run(options.run, (CONTEXT, STAGES).__contains__) as (folder, summary):

@@ -3,7 +3,9 @@
 import argparse
 import functools
 import json
+import math
 import os
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,20 +17,23 @@ from job_wrapper.cli import arguments as types
 from job_wrapper.cli.arguments import Parser
 from job_wrapper.cli.display import warn
 from job_wrapper.cli.progress import Screen, choose_observer
-from job_wrapper.cli.verdicts import print_report
+from job_wrapper.cli.verdicts import print_report, summary_lines
 from job_wrapper.errors import Refusal
 from job_wrapper.record.files import overwrite
 from job_wrapper.record.verdict import Code
+from job_wrapper.runner import agenda
 from job_wrapper.runner.definitions import masker_for
-from job_wrapper.runner.hindsight import note_result, sync_test
+from job_wrapper.runner.diagnosis import Review, review
+from job_wrapper.runner.hindsight import sync_test
 from job_wrapper.runner.orders import Order, Result, Settings, exit_code
 from job_wrapper.runner.retries import run_test
-from job_wrapper.runner.scheduler import run_all
+from job_wrapper.runner.scheduler import REPORT_BY, run_all
 from job_wrapper.runner.session import Session
 from job_wrapper.runner.stages.preview import render_order
 from job_wrapper.units import parse_duration
 
 _SYNC_SECONDS = 15
+_REVIEW_SECONDS = 2
 
 
 def add_running_flags(parser: Parser) -> None:
@@ -57,6 +62,7 @@ def add_running_flags(parser: Parser) -> None:
         metavar="DURATION",
         help="the longest first wait after a platform's fault; it doubles (default: 5s)",
     )
+    add("--force", action="store_true", help="run even a stage that could be reused")
     add("--dry-run", action="store_true", help="print each request, and send none")
 
     add = parser.add_argument_group("the record").add_argument
@@ -86,12 +92,15 @@ def settings_from(options: argparse.Namespace) -> Settings:
         retries=options.retries,
         retry_delay=options.retry_delay,
         summary_file=summary_file,
+        force=options.force,
     )
 
 
 def carry_out(orders: list[Order], options: argparse.Namespace) -> int:
-    size = len(orders)
-    orders = [replace(o, settings=replace(o.settings, invocation_size=size)) for o in orders]
+    orders = [
+        replace(o, settings=replace(o.settings, invocation_size=len(orders), position=position))
+        for position, o in enumerate(orders)
+    ]
     if options.timeout is not None:
         orders = [replace(o, test=o.test.with_timeout(options.timeout)) for o in orders]
     for order in orders:
@@ -102,43 +111,59 @@ def carry_out(orders: list[Order], options: argparse.Namespace) -> int:
     if options.dry_run:
         return max(_print_request(order, as_json=options.json) for order in orders)
 
+    agenda.save(orders)
     screen = Screen(log_groups(os.environ), keep_stdout_clear=options.json)
     observer = choose_observer(screen, len(orders), options.jobs)
     session = Session(observer)
-    tasks = [
-        functools.partial(_run_with_history, order, result, session, is_alone=len(orders) == 1)
-        for order, result in zip(orders, results, strict=True)
-    ]
-    try:
-        run_all(tasks, options.jobs, session)
-    finally:
+    # Each is made as its test ends, so that a cancel need not find the time for them all.
+    reviews: dict[int, Review] = {}
+
+    def run(position: int) -> None:
+        order, result = orders[position], results[position]
+        _run_with_history(order, result, session)
+        reviews[position] = review(result, in_a_hurry=session.at_most(math.inf) < _REVIEW_SECONDS)
+
+    def report() -> None:
         observer.close()
-    for problem in (
-        *_write_junit(results, options),
-        *report_to_ci(results, _patience(session, 20)),
-    ):
-        screen.say(f"job-wrapper: {problem}")
-    print_report(screen, results, _patience(session, 300), as_json=options.json)
+        made = [reviews.get(at) or review(each, in_a_hurry=True) for at, each in enumerate(results)]
+        if all(result.attempts for result in results):
+            agenda.forget(orders)
+        _report(made, options, screen, session)
+
+    tasks = [functools.partial(run, position) for position in range(len(orders))]
+    try:
+        run_all(tasks, options.jobs, session, report)
+    except BaseException:
+        observer.close()
+        raise
     return 128 + session.cancel_signal if session.cancel_signal else exit_code(results)
 
 
-def _run_with_history(order: Order, result: Result, session: Session, *, is_alone: bool) -> None:
+def _run_with_history(order: Order, result: Result, session: Session) -> None:
     # An agent is short-lived, so the history that judges this run is in the store.
-    upload, seconds = order.settings.upload, min(order.settings.upload_timeout, _SYNC_SECONDS)
-    warning = sync_test(result.name, upload, seconds) if upload else None
+    test, settings, warning = order.test, order.settings, None
+    if settings.upload:
+        triggered = map(masker_for(test).mask_text, test.triggered or ())
+        seconds = min(settings.upload_timeout, _SYNC_SECONDS)
+        warning = sync_test(result.name, settings.upload, seconds, triggered)
     if session.cancelled.is_set():
         return
-    run_test(order, result, session, is_alone=is_alone)
-    if session.cancelled.is_set() or result.retry_is_due:
-        return
-    folder = result.attempts[-1].folder
-    change = note_result(folder, os.environ.get("JOB_WRAPPER_WEBHOOK_URL"))
-    for text in filter(None, (warning, change)):
-        session.observer.note(folder.run_id, text)
+    run_test(order, result, session, is_alone=settings.invocation_size == 1)
+    if warning:
+        session.observer.note(result.attempts[-1].folder.run_id, warning)
 
 
-def _patience(session: Session, seconds: float) -> float:
-    return max(0.2, session.at_most(seconds))
+def _report(
+    reviews: list[Review], options: argparse.Namespace, screen: Screen, session: Session
+) -> None:
+    for problem in (*_write_junit(reviews, options), *report_to_ci(reviews, session)):
+        screen.say(f"job-wrapper: {problem}")
+    print_report(screen, reviews, as_json=options.json)
+    # A console takes another 0.1 s over our own lines when its time is up.
+    overtime = REPORT_BY - 0.15
+    screen.finish(
+        summary_lines(reviews), lambda: time.monotonic() + session.at_most(math.inf) + overtime
+    )
 
 
 def _print_request(order: Order, *, as_json: bool) -> int:
@@ -155,10 +180,10 @@ def _print_request(order: Order, *, as_json: bool) -> int:
     return 0
 
 
-def _write_junit(results: list[Result], options: argparse.Namespace) -> list[str]:
+def _write_junit(reviews: list[Review], options: argparse.Namespace) -> list[str]:
     try:
         if options.junit:
-            overwrite(Path(options.junit), junit_xml(results))
+            overwrite(Path(options.junit), junit_xml(reviews))
     except OSError as error:
         return [f"Could not write {options.junit}: {error.strerror}."]
     return []

@@ -1,18 +1,10 @@
 """job-wrapper test"""
 
-from dataclasses import replace
-
 from job_wrapper.cli.arguments import Parser
 from job_wrapper.cli.running import add_running_flags, carry_out, settings_from
 from job_wrapper.cli.selection import add_selection_flags, selected_tests
 from job_wrapper.record.verdict import Code
 from job_wrapper.runner.orders import Order
-
-
-def add_force_flag(parser: Parser) -> None:
-    parser.add_argument(
-        "--force", action="store_true", help="run even a stage that could be reused"
-    )
 
 
 def main(arguments: list[str]) -> int:
@@ -23,10 +15,9 @@ def main(arguments: list[str]) -> int:
         usage_code=Code.COMMAND_LINE,
     )
     add_selection_flags(parser)
-    add_force_flag(parser)
     add_running_flags(parser)
     options = parser.parse_intermixed_args(arguments)
 
-    settings = replace(settings_from(options), force=options.force)
+    settings = settings_from(options)
     _, tests = selected_tests(options)
     return carry_out([Order(test, settings) for test in tests], options)

@@ -8,25 +8,23 @@ from typing import Any
 from job_wrapper.cli.display import duration, format_table, plain
 from job_wrapper.cli.progress import Screen
 from job_wrapper.record.verdict import Status
-from job_wrapper.runner.diagnosis import diagnose
-from job_wrapper.runner.hindsight import regressions_of
+from job_wrapper.runner.diagnosis import Review
 from job_wrapper.runner.orders import Result
 
 _COLOURS = {Status.PASSED: "green", Status.FLAKY: "yellow", Status.CANCELLED: "yellow"}
 
 
-def print_report(screen: Screen, results: list[Result], seconds: float, *, as_json: bool) -> None:
-    for result in results:
-        verdict = result.verdict
-        if result.attempts and not verdict.passed and verdict.status is not Status.CANCELLED:
-            diagnosis = diagnose(result, result.attempts[-1])
+def print_report(screen: Screen, reviews: list[Review], *, as_json: bool) -> None:
+    for review in reviews:
+        if (diagnosis := review.diagnosis) and review.result.verdict.status is not Status.CANCELLED:
             screen.say("", *screen.groups.begin(diagnosis.title, expanded=True))
             screen.say(diagnosis.as_text(), *screen.groups.end())
-        elif verdict.passed and (regressions := regressions_of(result.attempts[-1].folder)):
-            title = f"{result.name}: passed, but worse than its history"
+        elif review.regressions:
+            title = f"{review.result.name}: passed, but worse than its history"
             screen.say("", *screen.groups.begin(title, expanded=True))
-            screen.say(*(f"  {line}" for line in regressions[:10]), *screen.groups.end())
+            screen.say(*(f"  {line}" for line in review.regressions[:10]), *screen.groups.end())
 
+    results = [review.result for review in reviews]
     tally = Counter(result.verdict.status.value for result in results)
     heading = ", ".join(f"{count} {status}" for status, count in tally.items())
     screen.say("", *screen.groups.begin(f"Verdicts: {heading}", expanded=True))
@@ -36,8 +34,10 @@ def print_report(screen: Screen, results: list[Result], seconds: float, *, as_js
     if as_json:
         for result in results:
             screen.stdout.say(json.dumps(_as_data(result), sort_keys=True).encode())
-    attempts = [attempt for result in results for attempt in result.attempts]
-    screen.finish([attempt.summary.to_line() for attempt in attempts], seconds)
+
+
+def summary_lines(reviews: list[Review]) -> list[str]:
+    return [attempt.summary.to_line() for review in reviews for attempt in review.result.attempts]
 
 
 def _row(result: Result) -> tuple[object, ...]:

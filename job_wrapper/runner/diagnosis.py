@@ -2,7 +2,7 @@
 
 import shlex
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from job_wrapper.record import folder as names
 from job_wrapper.record.folder import RunFolder
@@ -10,7 +10,7 @@ from job_wrapper.record.home import folder_of
 from job_wrapper.record.log import log_tail
 from job_wrapper.record.summary import Outcome
 from job_wrapper.record.verdict import Status, Verdict
-from job_wrapper.runner.hindsight import against_last_good
+from job_wrapper.runner.hindsight import against_last_good, regressions_of
 from job_wrapper.runner.orders import Attempt, Result
 from job_wrapper.runner.stages.rows import first_failure
 from job_wrapper.runner.tracebacks import ended_with, find_traceback, last_words, log_lines
@@ -19,6 +19,7 @@ from job_wrapper.wrapper.delivery import Delivery
 
 _SEARCHED_BYTES = 2 << 20
 _MOST_NAMES = 10
+_MOST_REASONS = 50
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,33 @@ class Diagnosis:
         return "\n\n".join([*parts, _aligned(self.commands)])
 
 
-def diagnose(result: Result, attempt: Attempt) -> Diagnosis:
+@dataclass(frozen=True)
+class Review:
+    """All that the console, JUnit and the CI service say of one test, worked out once."""
+
+    result: Result
+    failures: list[tuple[Verdict, Diagnosis]]  # of each attempt that did not pass
+    regressions: list[str]  # of a test that passed
+
+    @property
+    def diagnosis(self) -> Diagnosis | None:
+        """Of the last attempt, if the test did not pass."""
+        return self.failures[-1][1] if self.failures and not self.result.verdict.passed else None
+
+
+def review(result: Result, *, in_a_hurry: bool = False) -> Review:
+    """In a hurry, neither the logs nor the history are read."""
+    result = replace(result, attempts=[*result.attempts])  # a cancel may not have waited for it
+    failures = [
+        (attempt.verdict, _diagnose(result, attempt, in_a_hurry))
+        for attempt in result.attempts
+        if not attempt.verdict.passed
+    ]
+    is_judged = result.verdict.passed and not in_a_hurry
+    return Review(result, failures, regressions_of(result.attempts[-1].folder) if is_judged else [])
+
+
+def _diagnose(result: Result, attempt: Attempt, in_a_hurry: bool) -> Diagnosis:
     folder, summary, verdict = attempt.folder, attempt.summary, attempt.verdict
     cases = folder.read_json(names.CASES) or []
     finished = [case["name"] for case in cases if case["state"] == "finished"]
@@ -49,8 +76,11 @@ def diagnose(result: Result, attempt: Attempt) -> Diagnosis:
     pending = delivery.pending()
     uri = delivery.run_uri if not {names.SUMMARY, names.CONTEXT} & set(pending) else None
     earlier = result.attempts[: result.attempts.index(attempt)]
+    reasons = verdict.violations[:_MOST_REASONS] or [verdict.reason]
+    if more := len(verdict.violations[_MOST_REASONS:]):
+        reasons.append(f"{more} more broken limit(s) are in {names.VERDICT}")
     facts = [
-        *(("Why", text) for text in verdict.violations or [verdict.reason]),
+        *(("Why", text) for text in reasons),
         *(("Warning", text) for text in summary.warnings),
         ("Owner", result.test.team or "no team is named"),
         ("Finished", _listed(finished)),
@@ -69,7 +99,7 @@ def diagnose(result: Result, attempt: Attempt) -> Diagnosis:
     return Diagnosis(
         title=f"{summary.name}: {verdict.status.value} (exit {verdict.exit_code})",
         facts=[fact for fact in facts if fact[1]],
-        excerpts=_excerpts(attempt) + _comparison(attempt),
+        excerpts=[] if in_a_hurry else _excerpts(attempt) + _comparison(attempt),
         commands=[command for command in commands if command[1]],
     )
 

@@ -4,12 +4,14 @@ import contextlib
 from collections.abc import Callable, Iterable
 
 from job_wrapper.errors import Refusal
-from job_wrapper.history import Index, Run, compare, find_run, judge_run, last_good_before
+from job_wrapper.history import Index, Run, compare, find_run, judge_documents, last_good_before
 from job_wrapper.history.bucket import sync_bucket
+from job_wrapper.history.runs import read_documents
 from job_wrapper.history.states import recent_results, state_of
 from job_wrapper.history.webhook import post
 from job_wrapper.history.wording import in_brief
-from job_wrapper.record.folder import RunFolder
+from job_wrapper.record.folder import SUMMARY, RunFolder
+from job_wrapper.record.summary import Summary
 
 _TROUBLE = (Refusal, OSError)
 # Enough for a full baseline, even if half are failures or from other machines.
@@ -20,20 +22,28 @@ _JAIL_SECONDS = 60
 _WEBHOOK_SECONDS = 5
 
 
-def sync_test(name: str, upload_uri: str, seconds: float) -> str | None:
+def sync_test(
+    name: str, upload_uri: str, seconds: float, triggered: Iterable[str] = ()
+) -> str | None:
     """Bring the test's newest runs and baseline resets from the store. Returns any warning."""
+    tests = [name, *triggered]
     try:
-        tally = sync_bucket(Index(), upload_uri, seconds, tests=[name], newest=_RUNS_FOR_A_BASELINE)
+        tally = sync_bucket(Index(), upload_uri, seconds, tests=tests, newest=_RUNS_FOR_A_BASELINE)
     except _TROUBLE as error:
         return f"The test's history could not be fetched: {error}."
     return f"The test's history may be incomplete: {tally.faults[0]}." if tally.faults else None
 
 
-def regressions_of(folder: RunFolder) -> list[str]:
-    """A sentence for each metric that is worse than its history allows, worst first."""
-    with contextlib.suppress(*_TROUBLE):
-        if run := _indexed(index := Index(), folder):
-            return [each.sentence() for each in judge_run(index, run) if each.is_flagged]
+def regressions_of(folder: RunFolder, summary: Summary | None = None) -> list[str]:
+    """A sentence for each metric that is worse than its history allows, worst first.
+
+    Give the `summary` of a run whose folder does not have the final one yet.
+    """
+    with contextlib.suppress(*_TROUBLE, ValueError):
+        (index := Index()).refresh()
+        documents = read_documents(folder) | ({SUMMARY: vars(summary)} if summary else {})
+        findings = judge_documents(index, folder.run_id, documents)
+        return [each.sentence() for each in findings if each.is_flagged]
     return []
 
 

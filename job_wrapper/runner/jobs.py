@@ -20,6 +20,7 @@ def describe_attempt(order: Order, number: int, retry_of: str | None) -> dict[st
         "upload": settings.upload,
         "invocation": settings.invocation,
         "invocation_size": settings.invocation_size,
+        "invocation_position": settings.position,
         "attempt": number,
         "retry_of": retry_of,
         "rerun_of": order.rerun_of,

@@ -61,11 +61,7 @@ def _judge_results(test: Test, folder: RunFolder, summary: Summary, attempt: int
     results, cases = folder.read_json(names.RESULTS), folder.read_json(names.CASES) or []
     violations = [v.message for v in check_limits(test.limits, results, cases, _end_of(summary))]
     if test.fail_on_regression:
-        folder.save_summary(
-            summary
-        )  # history reads the folder, and a remote run's is not there yet
-        folder.mark_complete()
-        violations += regressions_of(folder)
+        violations += regressions_of(folder, summary)
     if violations:
         more = f" {len(violations) - 1} more limit(s) are broken." if violations[1:] else ""
         return Verdict.of(Code.LIMIT_BROKEN, f"{violations[0].rstrip('.')}.{more}", violations)

@@ -17,6 +17,7 @@ class Settings:
 
     invocation: str = field(default_factory=new_run_id)
     invocation_size: int = 1  # how many tests it runs
+    position: int = 0  # which of them this is
     backend: str | None = None
     address: str | None = None
     upload: str | None = None

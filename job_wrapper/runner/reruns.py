@@ -1,7 +1,8 @@
 """From a run's record back to the test that it was."""
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +12,23 @@ from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.home import run_folders
 from job_wrapper.record.summary import Summary
 from job_wrapper.record.verdict import Code, Verdict
+from job_wrapper.runner import agenda
 from job_wrapper.runner.definitions import find_suite_file, restore_definition
 from job_wrapper.runner.orders import Resumption
 from job_wrapper.runner.stages.rows import Row, State, load_rows
 from job_wrapper.suite import Test
 from job_wrapper.wrapper.context import git_commit
 from job_wrapper.wrapper.masking import MASK
+from job_wrapper.wrapper.stored import summary_of
 
 _DONE = (State.PASSED, State.REUSED)
 
 
 @dataclass(frozen=True)
 class Original:
-    """A run to repeat."""
+    """A run to repeat, or with no `run_id` a test that never had its turn."""
 
-    run_id: str
+    run_id: str | None
     test: Test
     backend: str | None
     address: str | None
@@ -71,41 +74,65 @@ def read_original(folder: RunFolder, summary: Summary, suite_folder: Path | None
         command = f"job-wrapper rerun {context['parent']} --from {context.get('stage')}"
         raise Refusal(f"{summary.run_id} is one stage of a test; try: {command}", Code.COMMAND_LINE)
     recorded = context.get("test") or _as_recorded_test(summary, context)
+    original = _from_context(context | {"test": recorded}, suite_folder)
+    return replace(original, run_id=summary.run_id, stages=load_rows(folder))
+
+
+def _from_context(context: dict[str, Any], suite_folder: Path | None) -> Original:
+    recorded = context["test"]
     suite_file = find_suite_file(recorded)
     if suite_folder:
         suite_file = suite_folder / suite_file.name
     test = Test.from_definition(restore_definition(recorded), suite_file, recorded["is_smoke"])
     backend = context.get("backend") or {}
     return Original(
-        run_id=summary.run_id,
+        run_id=None,
         test=test,
         backend=backend.get("name") if context.get("backend_is_for_all", True) else None,
         address=_unless_masked(backend.get("address")),
         upload=_unless_masked(context.get("upload")),
         commit=context.get("git_commit"),
-        stages=load_rows(folder),
+        stages=[],
     )
 
 
-def failures_beside(folder: RunFolder | None) -> tuple[list[RunFolder], int]:
-    """Each failed test's last attempt, from the run's invocation or else from the latest, and how
-    many of its tests have no run here."""
+def unpassed_beside(
+    folder: RunFolder | None, suite_folder: Path | None, warn: Callable[[str], None]
+) -> list[Original]:
+    """The tests that failed or never started, in the run's invocation or else in the latest."""
     contexts = {run: run.context() for run in run_folders()}
     invocations = {run.run_id: c["invocation"] for run, c in contexts.items() if "invocation" in c}
-    wanted = invocations.get(folder.run_id) if folder else max(invocations.values(), default=None)
-    if not wanted:
+    latest = max([*invocations.values(), *agenda.invocations()], default=None)
+    if not (wanted := invocations.get(folder.run_id) if folder else latest):
         which = f"{folder.run_id} is not" if folder else "no run on record is"
         raise Refusal(f"{which} from `job-wrapper test`", Code.COMMAND_LINE)
-    attempts = [
-        run
+    attempts = {
+        run: context
         for run, context in contexts.items()
         if context.get("invocation") == wanted and not {"parent", "triggered_by"} & context.keys()
-    ]
-    retried = {contexts[run].get("retry_of") for run in attempts}
+    }
+    retried = {context.get("retry_of") for context in attempts.values()}
     last_attempts = [run for run in attempts if run.run_id not in retried]
-    failed = [run for run in last_attempts if not (v := Verdict.load(run)) or not v.passed]
-    selected = max((contexts[run].get("invocation_size", 0) for run in attempts), default=0)
-    return failed, max(0, selected - len(last_attempts))
+    running = [run for run in last_attempts if not Verdict.load(run) and _has_an_owner(run)]
+    originals = [
+        read_original(run, summary_of(run), suite_folder)
+        for run in last_attempts
+        if run not in running and not ((verdict := Verdict.load(run)) and verdict.passed)
+    ]
+    if running:
+        warn("that command is still running, so only its failures so far are repeated")
+        return originals
+    started = {context.get("invocation_position") for context in attempts.values()}
+    waiting = [each for each in agenda.load(wanted) if each["invocation_position"] not in started]
+    selected = max((context.get("invocation_size", 0) for context in attempts.values()), default=0)
+    if (absent := selected - len(last_attempts) - len(waiting)) > 0:
+        warn(f"{absent} test(s) of that command have no run here, and are not repeated")
+    return originals + [_from_context(context, suite_folder) for context in waiting]
+
+
+def _has_an_owner(run: RunFolder) -> bool:
+    with run.owned_if_free() as is_free:
+        return not is_free
 
 
 def _as_recorded_test(summary: Summary, context: dict[str, Any]) -> dict[str, Any]:

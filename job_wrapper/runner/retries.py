@@ -2,13 +2,13 @@
 
 import os
 import random
-from collections.abc import Mapping
 from pathlib import Path
 
 from job_wrapper.record.files import append_line
 from job_wrapper.record.folder import CANCEL_MARK
 from job_wrapper.record.verdict import Code, Status, Verdict
 from job_wrapper.runner.attempts import make_attempt
+from job_wrapper.runner.hindsight import note_result
 from job_wrapper.runner.orders import Attempt, Order, Result
 from job_wrapper.runner.session import Session
 from job_wrapper.units import format_duration
@@ -19,17 +19,29 @@ _HOPELESS = (Code.COMMAND_LINE, Code.CONFIGURATION, Code.SETUP, Code.RESULTS_UNO
 
 
 def run_test(order: Order, result: Result, session: Session, *, is_alone: bool = False) -> None:
-    """Add each attempt to `result` as it ends.
+    """Add each attempt to `result` as it ends, and then say if the test's state has changed."""
+    _make_attempts(order, result, session, is_alone)
+    if not (session.cancelled.is_set() or result.retry_is_due):
+        folder = result.attempts[-1].folder
+        if change := note_result(folder, os.environ.get("JOB_WRAPPER_WEBHOOK_URL")):
+            session.observer.note(folder.run_id, change)
 
-    There is one budget of retries, and those that Buildkite has made count against it. A step that
-    runs just this test leaves its retries to Buildkite, which gives each a fresh agent.
+
+def most_retries() -> int | None:
+    """Ray's cap on the retries of a Buildkite step."""
+    return _number("BUILDKITE_MAX_RETRIES")
+
+
+def _make_attempts(order: Order, result: Result, session: Session, is_alone: bool) -> None:
+    """There is one budget of retries, and those that Buildkite has made count against it. A step
+    that runs just this test leaves its retries to Buildkite, which gives each a fresh agent.
     """
-    used = _number(os.environ, "BUILDKITE_RETRY_COUNT") or 0
+    used = _number("BUILDKITE_RETRY_COUNT") or 0
     budget = (
         order.test.run.num_retries if order.settings.retries is None else order.settings.retries
     )
     in_buildkite = os.environ.get("BUILDKITE") == "true" or "BUILDKITE_RETRY_COUNT" in os.environ
-    if in_buildkite and (most := _number(os.environ, "BUILDKITE_MAX_RETRIES")) is not None:
+    if in_buildkite and (most := most_retries()) is not None:
         budget = min(budget, most)
     while True:
         previous = result.attempts[-1].summary.run_id if result.attempts else None
@@ -79,5 +91,6 @@ def _backoff(first: float, retries_so_far: int) -> float:
     return min(first * 2.0 ** min(retries_so_far, 20), _LONGEST_DELAY) * random.uniform(0.5, 1)
 
 
-def _number(env: Mapping[str, str], name: str) -> int | None:
-    return int(env[name]) if env.get(name, "").isdecimal() else None
+def _number(variable: str) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    return int(text) if text.isdecimal() else None

@@ -13,40 +13,57 @@ from collections.abc import Callable, Sequence
 from job_wrapper.runner.session import Session
 from job_wrapper.wrapper.signals import Signals
 
-# A wrapper ends within 7.5 s of a cancel, and Buildkite kills us after about 9.
-_SECONDS_FOR_VERDICTS = 0.9
+# A wrapper ends within 7.5 s of a cancel, and Buildkite's agent 3 kills us after 9. These count
+# from the first, and leave the rest for this process to exit.
+_VERDICTS_BY = 0.7
+REPORT_BY = 1.1
+
+Task = Callable[[], None]
 
 
-def run_all(tasks: Sequence[Callable[[], None]], jobs: int, session: Session) -> None:
-    """Call the tasks from `jobs` threads. After a cancel, start no more and wait briefly."""
+def run_all(tasks: Sequence[Task], jobs: int, session: Session, report: Task | None = None) -> None:
+    """Call the tasks from `jobs` threads, then `report`. After a cancel, start no more tasks.
+
+    This thread only waits, so that nothing which they do can hold up the end of a cancel.
+    """
     signals = Signals()
     signal.signal(signal.SIGTSTP, signal.SIG_DFL)
-    waiting: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+    waiting: queue.SimpleQueue[Task] = queue.SimpleQueue()
     for task in tasks:
         waiting.put(task)
-    done: list[BaseException | None] = []
 
     def work() -> None:
-        failure = None
-        try:
-            with contextlib.suppress(queue.Empty):
-                while not session.cancelled.is_set():
-                    waiting.get_nowait()()
-        except BaseException as error:  # a fault of our own: end the other jobs, then show it
-            failure = error
-            os.kill(os.getpid(), signal.SIGTERM)
-        done.append(failure)
-        signals.alarm.ring()
+        with contextlib.suppress(queue.Empty):
+            while not session.cancelled.is_set():
+                waiting.get_nowait()()
 
-    workers = min(jobs, len(tasks))
-    for _ in range(workers):
-        threading.Thread(target=work, daemon=True).start()
     must_exit_by = math.inf
-    while len(done) < workers and time.monotonic() < must_exit_by + _SECONDS_FOR_VERDICTS:
-        select.select([signals.alarm], [], [], 0.05 if signals.cancelled_by else None)
-        signals.alarm.clear()
-        if signals.cancelled_by and signals.must_exit_by < must_exit_by:
-            must_exit_by = signals.must_exit_by
-            session.cancel(signals.cancelled_by, must_exit_by)
-    if failure := next(filter(None, done), None):
-        raise failure
+
+    def wait_for(workers: Sequence[Task], overtime: float) -> None:
+        nonlocal must_exit_by
+        done: list[BaseException | None] = []
+        for worker in workers:
+            threading.Thread(target=_call, args=[worker, done, signals], daemon=True).start()
+        while len(done) < len(workers) and time.monotonic() < must_exit_by + overtime:
+            select.select([signals.alarm], [], [], 0.05 if signals.cancelled_by else None)
+            signals.alarm.clear()
+            if signals.cancelled_by and signals.must_exit_by < must_exit_by:
+                must_exit_by = signals.must_exit_by
+                session.cancel(signals.cancelled_by, must_exit_by)
+        if failure := next(filter(None, done), None):
+            raise failure
+
+    wait_for([work] * min(jobs, len(tasks)), _VERDICTS_BY)
+    if report:
+        wait_for([report], REPORT_BY)
+
+
+def _call(worker: Task, done: list[BaseException | None], signals: Signals) -> None:
+    failure = None
+    try:
+        worker()
+    except BaseException as error:  # a fault of our own: end the other jobs, then show it
+        failure = error
+        os.kill(os.getpid(), signal.SIGTERM)
+    done.append(failure)
+    signals.alarm.ring()

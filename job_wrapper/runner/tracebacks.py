@@ -5,11 +5,12 @@ import re
 
 from job_wrapper.record.text import without_colours
 
-MOST_LINES = 60
+_MOST_LINES = 60
 _LONGEST_LINE = 400
 _TAIL_LINES = 15
+_GAP = "+ ..."
 
-_WORKER_PREFIX = re.compile(r"\([^()]*pid=\d+[^()]*\) ")
+_WORKER_PREFIX = re.compile(r"\((?=[^()]*pid=\d)[^()]*\) ")
 _HEADER = re.compile(r"(Exception Group )?Traceback \(most recent call last\):\s*$")
 _OTHER_HEADERS = re.compile(
     r"Fatal Python error: |Exception in thread \"|panic: |thread '.*' (\(\d+\) )?panicked at "
@@ -17,7 +18,9 @@ _OTHER_HEADERS = re.compile(
 _FRAME = re.compile(r'\s+(File "|at )|\t')
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _AT_SHUTDOWN = re.compile(r"Exception ignored |Error in atexit|Error in sys\.excepthook")
-_OURS = re.compile(r"\[[A-Z]+ [\d :,-]+\] \w+\.py: \d+  |Subprocess return code: |\++ ")
+_OURS = re.compile(r"\[[A-Z]+ [\d :,-]+\] \w+\.py: \d+  |Subprocess return code: ")
+# Bash's trace looks like this, but so does a line of a diff, and a log cannot tell them apart.
+_LIKE_THE_TRACE = re.compile(r"\++ ")
 
 
 def log_lines(log: bytes) -> list[str]:
@@ -30,9 +33,7 @@ def find_traceback(lines: list[str]) -> str | None:
     """The last traceback with its causes. The driver's wins over a worker's, and one that is
     only noise from shutting down is passed over."""
     from_workers = [_WORKER_PREFIX.sub("", line, 1) for line in lines if _WORKER_PREFIX.match(line)]
-    from_driver = [
-        line for line in lines if not _WORKER_PREFIX.match(line) and not _OURS.match(line)
-    ]
+    from_driver = [line for line in lines if not _WORKER_PREFIX.match(line) and _is_output(line)]
     for source in (from_driver, from_workers):
         if found := _last_traceback(source):
             return _clip(found)
@@ -47,8 +48,30 @@ def ended_with(traceback: str, lines: list[str]) -> bool:
 
 
 def last_words(lines: list[str]) -> str:
-    """The end of what the workload itself printed."""
-    return _clip([line for line in lines if line.strip() and not _OURS.match(line)][-_TAIL_LINES:])
+    """The end of the log without our messages. A long trace does not push the output out of it."""
+    kept: list[str] = []
+    traced = printed = 0
+    for line in reversed(lines):
+        if printed == _TAIL_LINES:
+            break
+        if not line.strip() or _OURS.match(line):
+            continue
+        if not _LIKE_THE_TRACE.match(line):
+            kept.append(line)
+            printed += 1
+        elif (traced := traced + 1) <= _TAIL_LINES:
+            kept.append(line)
+        elif kept[-1] != _GAP:
+            kept.append(_GAP)
+    return _clip(kept[::-1])
+
+
+def latest_line(lines: list[str]) -> str:
+    return next((line for line in reversed(lines) if line.strip() and _is_output(line)), "")
+
+
+def _is_output(line: str) -> bool:
+    return not (_OURS.match(line) or _LIKE_THE_TRACE.match(line))
 
 
 def _last_traceback(lines: list[str]) -> list[str]:
@@ -86,6 +109,6 @@ def _end_of_block(lines: list[str], index: int) -> int:
 
 
 def _clip(lines: list[str]) -> str:
-    if (extra := len(lines) - MOST_LINES) > 0:
+    if (extra := len(lines) - _MOST_LINES) > 0:
         lines = [*lines[:10], f"... {extra} lines left out ...", *lines[10 + extra :]]
     return "\n".join(line[:_LONGEST_LINE] for line in lines).strip("\n")

@@ -167,13 +167,26 @@ def test_rerun_of_a_plain_run_masks_and_collects_what_the_first_did(shell):
     assert [case["name"] for case in shell.record()["cases"]] == ["a"]
 
 
-def test_rerun_failed_says_that_a_cancel_kept_tests_from_running(shell, suite):
-    suite(a=UNTIL_GO, b="false")
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_rerun_failed_also_runs_what_never_had_its_turn(shell, suite, number):
+    late = {"run": {"script": "echo $API_KEY >seen", "env": {"API_KEY": "literal-secret-1"}}}
+    suite(good="true", stopped=UNTIL_GO, late=late)
     process = shell.start("test")
     shell.wait_for_file("up")
-    process.terminate()
+    assert "still running" in shell("rerun", "--failed").stderr
+    process.send_signal(number)
     process.finish()
-    assert "1 test(s) of that command have no run" in shell("rerun", "--failed", "--dry-run").stderr
+    wait_for(lambda: not shell.processes())
+    assert not any(b"literal-secret" in path.read_bytes() for path in shell.home.rglob("*.json"))
+    (shell.dir / "release_tests.yaml").unlink()
+    (shell.dir / "go").touch()
+    again = shell("rerun", "--failed", env={"API_KEY": "new"})
+    assert (again.code, [summary["name"] for summary in again.summaries]) == (
+        0,
+        ["stopped", "late"],
+    )
+    assert (shell.dir / "seen").read_text() == "new\n"
+    assert len(list((shell.home / "agendas").iterdir())) == 1  # the finished command left none
 
 
 def test_a_cancel_while_the_verdict_is_sent_still_reports_it(shell, suite, s3):

@@ -45,4 +45,14 @@ def test_a_deep_traceback_keeps_its_ends():
 
 def test_without_one_the_workloads_last_words():
     log = b"+ make\nno rule\nSubprocess return code: 2\n[INFO 2026-01-01] job.py: 1  Done\n"
-    assert last_words(log_lines(log)) == "no rule"
+    assert last_words(log_lines(log)) == "+ make\nno rule"
+
+
+def test_a_diff_is_shown_whole():
+    diff = "--- wanted\n+++ got\n- 1\n+ 2"
+    assert last_words(log_lines(diff.encode())) == diff
+
+
+def test_a_long_trace_does_not_push_the_output_out():
+    shown = last_words(["no rule", *["+ sleep 1"] * 500]).splitlines()
+    assert shown == ["no rule", "+ ...", *["+ sleep 1"] * 15]

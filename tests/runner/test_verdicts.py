@@ -84,6 +84,7 @@ def test_several_tests_end_with_a_table_then_a_summary_each_and_the_worst_code(s
     )
     junit = ElementTree.parse(shell.dir / "out/junit.xml").getroot()
     assert [junit.get(key) for key in ("tests", "failures", "errors")] == ["3", "2", "0"]
+    assert "skipped" not in junit.attrib
     assert [len(case) for case in junit.iter("testcase")] == [0, 1, 1]
 
 
@@ -136,7 +137,8 @@ def test_a_tests_own_failure_is_retried_only_if_the_suite_asks(shell, suite):
     assert (first["outcome"], shell.record()["context"]["retry_of"]) == ("failed", first["run_id"])
     assert second["outcome"] == "success"
     (case,) = ElementTree.parse(shell.dir / "junit.xml").iter("testcase")
-    assert [child.tag for child in case] == ["flakyFailure"]
+    assert "job-wrapper rerun" in case.findtext("flakyFailure/stackTrace")
+    assert len(case) == 1
 
 
 def test_the_platforms_fault_is_retried_within_the_budget(shell, suite):
@@ -226,14 +228,37 @@ def test_a_terminal_gets_a_live_table(shell, suite):
 AWKWARD = "a <b> & `c` | [d](e) $f"
 
 
-def test_in_buildkite_logs_are_grouped_and_failures_annotated_as_text(shell, suite):
-    agent = shell.dir / "bin/buildkite-agent"  # a stand-in: the real one is not packaged
+def in_buildkite(shell, script):
+    """The variables of a job whose agent is a stand-in: the real one is not packaged."""
+    agent = shell.dir / "bin/buildkite-agent"
     agent.parent.mkdir()
-    agent.write_text(f'#!/bin/sh\necho "$@" >{shell.dir}/call; cat >{shell.dir}/body\n')
+    agent.write_text(f"#!/bin/sh\n{script}\n")
     agent.chmod(0o755)
-    script = python(r"print('--- not a group\n```\n<script>\0\x1b[31m'); exit(1)")
-    suite(**{AWKWARD: script})
-    env = {"BUILDKITE": "true", "PATH": f"{agent.parent}:{shell.env['PATH']}"}
+    return {"BUILDKITE": "true", "PATH": f"{agent.parent}:{shell.env['PATH']}"}
+
+
+def test_a_cancel_ends_the_wait_for_an_annotation(shell, suite):
+    suite(one="false")
+    process = shell.start("test", env=in_buildkite(shell, "touch asked; exec sleep 60"))
+    shell.wait_for_file("asked")
+    process.terminate()
+    run = process.finish()
+    assert (run.code, run.summary["outcome"]) == (143, "failed")
+    assert "the agent exited with -9" in run.stdout
+
+
+def test_parallel_jobs_keep_their_own_annotations_and_a_refusal_is_told(shell, suite):
+    suite(one="false")
+    env = in_buildkite(shell, 'echo "$3" >>contexts; echo "missing token" >&2; exit 1')
+    for job in "01":
+        assert "missing token" in shell("test", env=env | {"BUILDKITE_PARALLEL_JOB": job}).stdout
+    assert len(set((shell.dir / "contexts").read_text().split())) == 2
+
+
+def test_in_buildkite_logs_are_grouped_and_failures_annotated_as_text(shell, suite):
+    env = in_buildkite(shell, 'echo "$@" >call; cat >body')
+    printed = r"--- not a group\n\x1b[1m+++\tnor this\n```\n<script>\0\x1b[31m"
+    suite(**{AWKWARD: python(f"print('{printed}'); exit(1)")})
     run = shell("test", "--junit", "junit.xml", env=env)
     marks = [line for line in run.stdout.splitlines() if line.startswith(("--- ", "+++ ", "^^^"))]
     assert marks == [
@@ -242,6 +267,7 @@ def test_in_buildkite_logs_are_grouped_and_failures_annotated_as_text(shell, sui
         f"+++ {AWKWARD}: failed (exit 40)",
         "+++ Verdicts: 1 failed",
     ]
+    assert "\n \x1b[1m+++\tnor this" in run.stdout
     assert "--style error" in (shell.dir / "call").read_text()
     prose, _, rest = (shell.dir / "body").read_text().partition("\n````\n")
     assert not set("<>`[|") & set(prose)

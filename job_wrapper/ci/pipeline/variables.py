@@ -61,11 +61,6 @@ def queue() -> str | None:
     return _variable("RELEASE_QUEUE_DEFAULT") or None
 
 
-def most_retries() -> int | None:
-    text = _variable("BUILDKITE_MAX_RETRIES")
-    return int(text) if text.isdecimal() else None
-
-
 def ignored() -> list[str]:
     """The settings that ask for other code than the build's own, which we do not fetch."""
     names = [name for names in _IGNORED.values() for name in names]
