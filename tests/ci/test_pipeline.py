@@ -12,7 +12,7 @@ import yaml
 from job_wrapper.ci.pipeline.concurrency import concurrency_group
 from job_wrapper.ci.pipeline.steps import StepOptions, build_uploads
 from job_wrapper.ci.pipeline.template import read_template
-from job_wrapper.ci.pipeline.uploads import count_jobs, split_into_uploads
+from job_wrapper.ci.pipeline.uploads import count_jobs, serialize, split_into_uploads
 from job_wrapper.errors import Refusal
 from job_wrapper.suite import load_suite
 
@@ -105,6 +105,18 @@ def test_yaml_and_json_hold_the_same_sorted_groups(shell):
     assert labels == [("[unstable] b", True), ("yes", None), ("a 🚀", None)]
 
 
+def test_text_that_the_agent_would_take_for_a_number_is_quoted():
+    env = {"RATE": "1e-4", "COMMIT": "123e456", "MODE": "0o17"}
+    written = serialize({"steps": [{"env": env, "priority": -1}]}, as_json=False).decode()
+    assert all(f"'{value}'" in written for value in env.values())
+    assert "priority: -1\n" in written
+
+
+def test_more_jobs_than_any_build_takes_are_refused(generate):
+    with pytest.raises(Refusal, match="250,000 jobs"):
+        generate(*(entry(f"t{number}") for number in range(251)), run_per_test=1000)
+
+
 def test_keys_are_legal_and_unique(generate):
     uuid = "123e4567-e89b-12d3-a456-426614174000"
     names = ["a.b", "a_b", "a b", "日本", "中国", "x" * 200, "x" * 201, uuid]
@@ -150,7 +162,10 @@ def test_artifacts_are_this_jobs_record_and_no_earlier_one(shell, generate):
 def test_the_step_and_its_retry_rule_share_one_budget(shell, generate):
     flaky = entry("a", "false", {"num_retries": 5, "retry_on_failure": True})
     [step] = generate(flaky, most_retries=2)
-    assert step["retry"] == {"automatic": [{"exit_status": [79, -1, 255], "limit": 2}]}
+    assert step["retry"]["automatic"] == [
+        {"exit_status": [79, -1, 255], "limit": 2},
+        {"signal_reason": "agent_stop", "limit": 2},
+    ]
     jobs = [{"BUILDKITE": "true", "BUILDKITE_RETRY_COUNT": count} for count in "12"]
     assert [run_step(shell, step, env).returncode for env in jobs] == [79, 40]
     assert "retry" not in generate(flaky, retries=0)[0]
@@ -284,6 +299,7 @@ def test_steps_get_the_flags_a_path_from_the_checkout_and_no_secret(shell):
     [
         ("--address=https://me:hunter2hunter2@head", {}, "--address holds a secret"),
         ("--retries=11", {}, "at most 10"),
+        ("--run-per-test=1001", {}, "from 1 to 1000"),
         ("--submit", {}, "only in a Buildkite job"),
         ("--json", {"RELEASE_PRIORITY": "urgent"}, "RELEASE_PRIORITY: 'urgent'"),
     ],
@@ -321,6 +337,7 @@ def test_a_template_is_merged_and_keeps_its_dollars(generate):
     [
         ("env: {}\nplugin: []", "step.yml:2: 'plugin' .* did you mean 'plugins'"),
         ("- env: {}", "must be a mapping"),
+        pytest.param("#" * (1 << 20) + "\n", "larger than 1 MiB", id="large"),
         ("steps: []", "not a pipeline"),
         ("key: a", "each step gets its own"),
         ("env: {}\nenv: {}", "duplicate key"),

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from job_wrapper.ci.pipeline.commands import ARTIFACT_PATHS, selector, step_commands, suite_flags
 from job_wrapper.ci.pipeline.concurrency import concurrency_group
-from job_wrapper.ci.pipeline.uploads import Pipeline, Step, escape, split_into_uploads
+from job_wrapper.ci.pipeline.uploads import MOST_JOBS, Pipeline, Step, escape, split_into_uploads
 from job_wrapper.errors import Refusal
 from job_wrapper.record.verdict import Code
 from job_wrapper.runner.orders import Settings
@@ -49,6 +49,9 @@ def build_uploads(
     passed_on = {"backend": options.backend, "address": options.address, "upload": options.upload}
     flags = suite_flags(suite) + [f"--{name}={value}" for name, value in passed_on.items() if value]
     first_by_name = {test.name: test for test in reversed(suite.tests)}
+    if sum(max(test.repeated_run, options.run_per_test) for test in tests) > MOST_JOBS:
+        message = f"a build cannot take more than {MOST_JOBS:,} jobs; select fewer tests"
+        raise Refusal(message, BAD_SELECTION)
     groups: dict[str, list[Step]] = {}
     taken: set[str] = set()
     for test in tests:
@@ -86,10 +89,12 @@ def _step(test: Test, arguments: list[str], options: StepOptions, warn: Warn) ->
     step["commands"] = step_commands(arguments, template.get("commands", []))
     step["artifact_paths"] = [*ARTIFACT_PATHS, *template.get("artifact_paths", [])]
     if retries:
-        # One rule, so that the causes share one limit.
+        # Each rule has a count of its own, so these causes share one.
         causes = [int(Code.RETRY_DUE), _AGENT_LOST, _AGENT_STOPPED]
-        rule = {"exit_status": causes, "limit": retries}
-        step["retry"] = template.get("retry", {}) | {"automatic": [rule]}
+        # An agent that is stopped signals us, and we exit 143 as on any cancel, not 255.
+        rules: list[Step] = [{"exit_status": causes}, {"signal_reason": "agent_stop"}]
+        automatic = [rule | {"limit": retries} for rule in rules]
+        step["retry"] = template.get("retry", {}) | {"automatic": automatic}
     if not test.stable:
         step["soft_fail"] = True
     if options.priority is not None:

@@ -17,6 +17,7 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "branches": (list, str),
     "cache": (dict, list, str),
     "cancel_on_build_failing": (bool,),
+    "checkout": (dict,),
     "command": (list, str),
     "commands": (list, str),
     "concurrency": (int,),

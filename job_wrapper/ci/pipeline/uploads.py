@@ -10,8 +10,19 @@ import yaml
 Step = dict[str, Any]
 Pipeline = dict[str, list[Step]]
 
+# Buildkite's default quotas.
 JOBS_PER_UPLOAD = 500
 JOBS_PER_BUILD = 4000
+MOST_JOBS = 500 * JOBS_PER_UPLOAD  # a build takes 500 uploads
+
+
+class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+    """Quotes what the agent's YAML 1.2 takes for a number and PyYAML does not, such as 1e-4."""
+
+
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\.?[0-9][\w.+-]*$"), list("-+.0123456789")
+)
 
 
 def escape(text: str) -> str:
@@ -51,8 +62,7 @@ def serialize(pipeline: Pipeline, *, as_json: bool) -> bytes:
     if as_json:
         return f"{text}\n".encode()
     # Read back from JSON, steps share no objects, so that none is written as an alias.
-    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-    return yaml.dump(json.loads(text), Dumper=dumper, sort_keys=False, width=1 << 20).encode()
+    return yaml.dump(json.loads(text), Dumper=_Dumper, sort_keys=False, width=1 << 20).encode()
 
 
 def _jobs_in(step: Step) -> int:
