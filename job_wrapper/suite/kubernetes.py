@@ -61,6 +61,8 @@ def _pod_template(written: dict[str, Any]) -> dict[str, Any]:
             "`containers` must hold one, the workload's; "
             "a sidecar goes in `initContainers`, with `restartPolicy: Always`"
         )
+    if not isinstance(containers[0].get("image", ""), str):
+        raise ValueError("takes only a reference as `image`; build one with `kubernetes.image`")
     taken = [key for key in ("restartPolicy", "activeDeadlineSeconds") if key in spec]
     taken += [key for key in ("command", "args") if key in containers[0]]
     if taken:
@@ -94,3 +96,12 @@ class Kubernetes(Section):
     service_type: Literal["ClusterIP", "NodePort", "LoadBalancer"] | None = Field(
         None, description="How a service stage is reached; by default, ClusterIP"
     )
+
+    @property
+    def container(self) -> dict[str, Any]:
+        """What the template says of the workload's."""
+        return dict((self.pod_template or {}).get("spec", {}).get("containers", [{}])[0])
+
+    @property
+    def workload_image(self) -> Image | None:
+        return self.image or self.container.get("image")

@@ -197,6 +197,21 @@ def test_the_log_survives_an_outage_and_a_cancel_with_no_orchestrator(user, tmp_
         assert ticks == list(range(1, max(ticks) + 1))
 
 
+def test_a_job_whose_log_cannot_be_read_is_kept_until_it_is_cancelled(user, api):
+    namespace = in_new_namespace(user)
+    role = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{namespace}/roles/job-wrapper"
+    rules = [rule for rule in api.get(role)["rules"] if rule["resources"] != ["pods/log"]]
+    api.patch(role, {"rules": rules})
+    write_tests(user.shell, {"unread": ("true", section() | {"namespace": namespace})})
+
+    ran = user("test")
+
+    assert (ran.code, ran.summary["outcome"]) == (19, "lost")
+    [job] = api.find(f"/apis/batch/v1/namespaces/{namespace}/jobs")
+    assert f"kubectl logs -n {namespace} job/{job['metadata']['name']}" in output_of(ran)
+    assert user("cancel", "last").code == 0
+
+
 def test_a_second_submit_makes_no_second_job_and_a_silent_node_ends_it(user, api, monkeypatch):
     job = make_job(
         user.shell.dir, "true", section(nodeName="silent"), {"API_TOKEN": "made-up-token"}

@@ -4,13 +4,18 @@ import json
 import os
 import sys
 import textwrap
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from job_wrapper.backends import Fault
 from job_wrapper.backends.kubernetes import KubernetesBackend, pod_spec, pod_state
+from job_wrapper.backends.kubernetes.api import Api
 from job_wrapper.backends.kubernetes.logs import Position
 from job_wrapper.backends.kubernetes.place import name_for
 from job_wrapper.backends.kubernetes.service import KubernetesService
+from job_wrapper.backends.kubernetes.service_objects import main_object
 from job_wrapper.backends.services import Deployment
 from job_wrapper.errors import Refusal
 from job_wrapper.suite.service import Service
@@ -72,6 +77,7 @@ def test_the_job_has_our_safeguards_and_the_users_template(shell):
         ({"pod_template": {"nodeSelector": {}}}, "takes the mappings `metadata` and `spec`"),
         ({"pod_template": {"spec": {"containers": [{}, {}]}}}, "a sidecar goes in"),
         ({"pod_template": {"spec": {"containers": [{"args": []}]}}}, "cannot set `args`"),
+        ({"pod_template": {"spec": {"containers": [{"image": {}}]}}}, "only a reference"),
         (IMAGE | {"pod_template": {"spec": {"terminationGracePeriodSeconds": 3}}}, "30 or more"),
     ],
 )
@@ -112,7 +118,7 @@ def test_any_title_gives_a_legal_name(title, stem):
     ("kubeconfig", "context", "words"),
     [
         (None, None, "there is no kubeconfig at .*; set KUBECONFIG"),
-        ("", None, "cannot be used"),
+        ("[]", None, "cannot be used"),
         ("users: [{token: made-up-token", None, "cannot be used: expected"),
         ("contexts: [{name: a}]\nclusters: []\nusers: []", None, "no current context; it has: a"),
         ("contexts: [{name: a}]\nclusters: []\nusers: []", "b", "no context 'b'; it has: a"),
@@ -127,6 +133,63 @@ def test_a_bad_kubeconfig_says_what_to_set(tmp_path, monkeypatch, kubeconfig, co
     with pytest.raises(Refusal, match=words) as refused:
         KubernetesBackend(context).handle(make_job(tmp_path, "true", IMAGE))
     assert "made-up-token" not in str(refused.value)
+
+
+def write_kubeconfig(path, server="http://127.0.0.1:1", user=None):
+    name = path.name
+    config = {
+        "current-context": name,
+        "contexts": [{"name": name, "context": {"cluster": name, "user": name}}],
+        "clusters": [{"name": name, "cluster": {"server": server}}],
+        "users": [{"name": name, "user": user or {"token": "made-up-token"}}],
+    }
+    path.write_text(json.dumps(config))
+    return str(path)
+
+
+def test_of_several_kubeconfigs_the_first_chooses_the_cluster(tmp_path, monkeypatch):
+    (tmp_path / "empty").touch()
+    paths = [write_kubeconfig(tmp_path / name) for name in ("staging", "production")]
+    monkeypatch.setenv("KUBECONFIG", ":".join([str(tmp_path / "empty"), *paths]))
+
+    assert KubernetesBackend(None).handle(make_job(tmp_path, "true", IMAGE))["context"] == "staging"
+
+
+def test_a_token_that_cannot_be_renewed_is_a_fault(tmp_path, monkeypatch):
+    """It has expired when it comes, so the first request runs the command again."""
+    answer = {"credential": {"access_token": "made-up", "token_expiry": "2000-01-01T00:00:00Z"}}
+    (login := tmp_path / "login").write_text(f"#!/bin/sh\necho '{json.dumps(answer)}'; rm $0")
+    login.chmod(0o700)
+    keys = {"token-key": "{.credential.access_token}", "expiry-key": "{.credential.token_expiry}"}
+    user = {"auth-provider": {"name": "gcp", "config": {"cmd-path": str(login), **keys}}}
+    monkeypatch.setenv("KUBECONFIG", write_kubeconfig(tmp_path / "config", user=user))
+
+    with pytest.raises(Fault, match="could not be renewed"):
+        Api(None).get("/version")
+
+
+def test_a_secret_that_loses_a_race_for_the_quota_is_not_taken_to_exist(tmp_path, monkeypatch):
+    """One API server does not race with itself, so this stands in for several."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            answer = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            answer["metadata"]["uid"] = "1"
+            if is_late := answer["kind"] == "Secret":
+                answer = {"reason": "Conflict", "message": "resourcequotas: has been modified"}
+            self.send_response(409 if is_late else 201)
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setenv("KUBECONFIG", write_kubeconfig(tmp_path / "config", url))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        job, backend = make_job(tmp_path, "true", IMAGE), KubernetesBackend(None)
+        with pytest.raises(Fault, match="409: resourcequotas"):
+            backend.submit(job, backend.handle(job))
+        server.shutdown()
 
 
 def test_a_missing_extra_says_what_to_install(tmp_path, monkeypatch):
@@ -184,6 +247,16 @@ def test_a_bad_manifest_is_refused(tmp_path, manifest, words):
 
     with pytest.raises(Refusal, match=rf"manifest \S*m\.yaml: .*{words}"):
         render_service(tmp_path, {"manifest": "m.yaml"}, {"API_TOKEN": "made-up-token"})
+
+
+def test_a_custom_kind_is_not_taken_for_its_built_in_namesake(tmp_path):
+    kinds = ("kind: Service", "kind: Job")
+    (tmp_path / "m.yaml").write_text("---\n".join(MODEL.replace("kind: Model", k) for k in kinds))
+
+    objects = render_service(tmp_path, {"manifest": "m.yaml"})["objects"]
+
+    assert main_object(objects)["kind"] == "Service"
+    assert "spec" not in objects[1]
 
 
 def test_a_log_resumes_from_a_break_at_any_byte():

@@ -135,6 +135,7 @@ def test_a_script_is_probed_serves_and_is_torn_down(serve, api, tmp_path):
     wait_for(lambda: "the token is ***" in served.log())
     assert not served.host.is_gone(served.handle)
     served.tear_down_from_the_saved_handle()
+    assert "cancelled by SIGTERM" in served.log()  # although its pod has gone
     assert not is_listening(port)
     assert served.status().has_died
 

@@ -9,6 +9,7 @@ import importlib
 import json
 import os
 import threading
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,8 @@ class Api:
             self.context, self.default_namespace = _load(self._settings, context)
         self.server: str = self._settings.host.rstrip("/")
         self._pool = rest.RESTClientObject(self._settings).pool_manager
+        if not self._settings.verify_ssl:  # or urllib3 warns at every poll
+            warnings.simplefilter("once", urllib3.exceptions.InsecureRequestWarning)
 
     def get(self, path: str) -> Object | None:
         with ignoring(404):
@@ -92,21 +95,25 @@ class Api:
 
     def _request(self, method: str, path: str, body: Object | None, query: dict[str, str]) -> Any:
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        headers = {"Content-Type": kind, "User-Agent": "job-wrapper"}
-        # Asked for each time, because that is what renews a token.
-        headers |= {a["key"]: a["value"] for a in self._settings.auth_settings().values()}
         response = self._pool.request(
             method,
             f"{self.server}{path}?{urlencode(query)}",
             body=None if body is None else json.dumps(body).encode(),
-            headers=headers,
+            headers={"Content-Type": kind, "User-Agent": "job-wrapper", **self._credentials()},
             timeout=urllib3.Timeout(connect=_CONNECT_SECONDS, read=_ANSWER_SECONDS),
             retries=False,
             preload_content=False,
         )
         if response.status >= 300:
-            raise _trouble(response.status, response.data)
+            raise _trouble(method, response.status, response.data)
         return response
+
+    def _credentials(self) -> dict[str, str]:
+        """Asked for each time, because that is what renews a token."""
+        try:
+            return {each["key"]: each["value"] for each in self._settings.auth_settings().values()}
+        except Exception as error:  # each way of logging in has errors of its own
+            raise Fault(f"the token for {self.server} could not be renewed: {error}") from None
 
     @contextlib.contextmanager
     def _reaching(self) -> Iterator[None]:
@@ -127,16 +134,20 @@ def ignoring(*statuses: int) -> Iterator[None]:
             raise
 
 
-def _trouble(status: int, data: bytes) -> Fault | Rejected:
+def _trouble(method: str, status: int, data: bytes) -> Fault | Rejected:
     try:
-        message = str(json.loads(data)["message"])
+        answer = json.loads(data)
+        message, reason = str(answer["message"]), answer.get("reason")
     except (ValueError, KeyError, TypeError):
-        message = data[:300].decode(errors="replace").strip()
-    if status >= 500 or status in (408, 429):
+        message, reason = data[:300].decode(errors="replace").strip(), None
+    # Not AlreadyExists: a create that loses a race to update a quota has made nothing.
+    lost_a_race = method == "POST" and reason == "Conflict"
+    if status >= 500 or status in (408, 429) or lost_a_race:
         return Fault(f"Kubernetes answered {status}: {message}")
     if status == 403 and "exceeded quota" in message:
         return Fault(f"Kubernetes has no room: {message}", Code.RESOURCES)
-    if status == 401:
+    # If a log-in plug-in fails, the client goes on without a token.
+    if status == 401 or '"system:anonymous"' in message:
         message += "; log in again, or renew the kubeconfig's credentials"
     code = Code.CONFIGURATION if status in (400, 413, 422) else Code.SETUP
     return Rejected(status, f"Kubernetes refused: {message}", code)
@@ -146,23 +157,30 @@ def _load(settings: Any, context: str | None) -> tuple[str | None, str]:
     """Fill in the settings. Returns the context's name, which is None in a pod, and namespace."""
     config = importlib.import_module("kubernetes.config")
     paths = os.environ.get("KUBECONFIG") or "~/.kube/config"
-    has_file = any(os.path.isfile(os.path.expanduser(path)) for path in paths.split(os.pathsep))
-    if not (has_file or (context is None and "KUBERNETES_SERVICE_HOST" in os.environ)):
+    files = os.pathsep.join(filter(_has_content, paths.split(os.pathsep)))
+    if not (files or (context is None and "KUBERNETES_SERVICE_HOST" in os.environ)):
         raise Refusal(f"there is no kubeconfig at {paths}; {_NO_KUBECONFIG}", Code.SETUP)
     try:
-        if not has_file:
+        if not files:
             config.load_incluster_config(settings)
             return None, _OWN_NAMESPACE.read_text().strip()
-        merged = config.kube_config.KubeConfigMerger(paths).config.value
-        listed = (getattr(each, "value", each) for each in merged["contexts"])
+        merger = config.kube_config.KubeConfigMerger(files)
+        listed = (getattr(each, "value", each) for each in merger.config.value["contexts"])
         contexts = {each["name"]: each for each in listed}
-        name = context or merged.get("current-context")
+        # kubectl takes the first file's, where the client (31 to 37) would take the last one's.
+        current = (file.get("current-context") for file in merger.config_files.values())
+        name = context or next(filter(None, current), None)
         if name not in contexts:
             which = f"no context {name!r}" if name else "no current context"
             raise config.ConfigException(f"it has {which}; it has: {', '.join(sorted(contexts))}")
-        config.load_kube_config(paths, name, settings, persist_config=False)
+        config.load_kube_config(files, name, settings, persist_config=False)
         return name, contexts[name]["context"].get("namespace") or "default"
     except Exception as error:  # the client trusts the file's shape, and so may raise anything
         # YAML's own message would quote the line, which may hold a token.
         cause = getattr(error, "problem", None) or error
         raise Refusal(f"the kubeconfig {paths} cannot be used: {cause}", Code.SETUP) from None
+
+
+def _has_content(path: str) -> bool:
+    """kubectl passes over an empty file, and the client does not."""
+    return os.path.isfile(path := os.path.expanduser(path)) and os.path.getsize(path) > 0

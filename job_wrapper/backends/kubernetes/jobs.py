@@ -18,9 +18,11 @@ from job_wrapper.backends.kubernetes.place import (
     settings_of,
 )
 from job_wrapper.backends.kubernetes.pod_spec import Cargo, image_of, pod_template
+from job_wrapper.errors import Refusal
 from job_wrapper.record.verdict import Code
+from job_wrapper.units import format_duration
 
-# For `attach`, if the orchestrator was killed. Otherwise `cleanup` removes the Job at once.
+# For `attach`, or for a log that could not be read. Otherwise `cleanup` removes the Job at once.
 _KEPT_SECONDS = 24 * 3600
 # A node that is alive confirms a pod's end within this long after its grace period.
 _NODE_SECONDS = 30
@@ -42,7 +44,7 @@ class KubernetesBackend(Backend):
         self._pod: Object | None = None  # as it was last seen
         self._log: ContainerLog | None = None
         self._must_be_gone_by = math.inf
-        self._has_ended = False
+        self._has_ended = self._is_log_owed = False
 
     def render(self, job: Job) -> dict[str, Any]:
         settings, cargo = settings_of(job), self._cargo(job)
@@ -86,7 +88,12 @@ class KubernetesBackend(Backend):
             return b""
         container = pod_state.workload_of(self._pod)["name"]
         self._log = self._log or ContainerLog(place.api, place.pod_path(self._pod), container)
-        return self._log.read_rest() if self._has_ended else self._log.read()
+        if not self._has_ended:
+            return self._log.read()
+        self._is_log_owed = "deletionTimestamp" not in self._pod["metadata"]
+        if not (data := self._log.read_rest()):
+            self._is_log_owed = False
+        return data
 
     def cancel(self, handle: Handle) -> None:
         self._builder.cancel()
@@ -108,6 +115,15 @@ class KubernetesBackend(Backend):
 
     def cleanup(self, handle: Handle) -> None:
         place = self._connection.place(handle)
+        if self._is_log_owed:
+            self.cancel(handle)  # a container beside ours would keep the Job from expiring
+            raise Refusal(
+                f"the unread end of its log may hold its record, so the Job stays for "
+                f"{format_duration(_KEPT_SECONDS)}; `kubectl logs -n {place.namespace} "
+                f"job/{handle['name']}` prints the log, and `job-wrapper cancel "
+                f"{handle['run_id']}` removes the Job",
+                Code.RESULTS_UNOBTAINABLE,
+            )
         place.api.delete(place.job_path)
 
     def _kit(self, job: Job) -> kits.Kit:

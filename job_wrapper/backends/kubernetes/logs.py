@@ -69,7 +69,7 @@ class ContainerLog:
             if not (self._waiting or self._is_reading):
                 self._begin(follow="true")
                 self._changed.wait(_FIRST_PIECE_SECONDS)
-            return self._take()
+            return self.take()
 
     def read_rest(self, *, has_restarted: bool = False) -> bytes:
         """For a container that has ended: empty only when there is no more."""
@@ -78,12 +78,14 @@ class ContainerLog:
                 if not self._is_reading:
                     self._begin(previous=str(has_restarted).lower())
                 self._changed.wait()
-            return self._take()
+            return self.take()
 
-    def _take(self) -> bytes:
-        data, self._waiting = bytes(self._waiting), bytearray()
-        self._changed.notify_all()
-        return data
+    def take(self) -> bytes:
+        """What has arrived, without asking for more."""
+        with self._changed:
+            data, self._waiting = bytes(self._waiting), bytearray()
+            self._changed.notify_all()
+            return data
 
     def _begin(self, **query: str) -> None:
         trouble, self._trouble = self._trouble, None

@@ -3,7 +3,7 @@
 import re
 import threading
 
-from job_wrapper.backends.contract import Handle, Job
+from job_wrapper.backends.contract import Handle, Job, bad
 from job_wrapper.backends.kubernetes.api import Api, Object, ignoring
 from job_wrapper.errors import Refusal
 from job_wrapper.record.verdict import Code
@@ -62,8 +62,7 @@ class Place:
         name = body["metadata"]["name"]
         found = self.api.get(f"{path}/{name}")
         if not (found and self.is_ours(found)):
-            message = f"the namespace {self.namespace} already has a {body['kind']} named {name}"
-            raise Refusal(message, Code.CONFIGURATION)
+            raise bad(f"the namespace {self.namespace} already has a {body['kind']} named {name}")
         return found
 
     def create_secrets(self, owner: Object, secrets: list[Object]) -> None:

@@ -8,11 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from job_wrapper.backends import kit as kits
-from job_wrapper.backends.contract import Job
+from job_wrapper.backends.contract import Job, bad
 from job_wrapper.backends.kubernetes.api import Object
 from job_wrapper.backends.kubernetes.place import WORKLOAD_MARK, labels_for, settings_of
-from job_wrapper.errors import Refusal
-from job_wrapper.record.verdict import Code
 from job_wrapper.suite.image import Image
 from job_wrapper.units import format_size
 
@@ -42,7 +40,7 @@ class Cargo:
 
     def __post_init__(self) -> None:
         if (size := sum(map(len, self.files.values()))) > MOST_KIT_BYTES:
-            raise _bad(
+            raise bad(
                 f"the working_dir and the wrapper come to {format_size(size)} zipped, and at most "
                 f"{format_size(MOST_KIT_BYTES)} goes to a pod; list large files in .gitignore, or "
                 "put the folder in the image or a volume and set `kubernetes.remote_dir`"
@@ -50,11 +48,11 @@ class Cargo:
         sizes = {name: len(os.fsencode(f"{name}={text}")) for name, text in self.variables.items()}
         for name, size in sizes.items():
             if not re.fullmatch(r"[A-Za-z_-][\w.-]{0,252}", name, re.ASCII):
-                raise _bad(f"Kubernetes cannot pass on a variable named {name!r}")
+                raise bad(f"Kubernetes cannot pass on a variable named {name!r}")
             if size >= _LONGEST_VARIABLE:
-                raise _bad(f"the variable {name} is longer than {format_size(_LONGEST_VARIABLE)}")
+                raise bad(f"the variable {name} is longer than {format_size(_LONGEST_VARIABLE)}")
         if sum(sizes.values()) > _SECRET_BYTES:
-            raise _bad(f"the variables come to more than a Secret's {format_size(_SECRET_BYTES)}")
+            raise bad(f"the variables come to more than a Secret's {format_size(_SECRET_BYTES)}")
 
     @property
     def variables_name(self) -> str:
@@ -94,11 +92,9 @@ class Cargo:
 
 
 def image_of(job: Job) -> Image:
-    if image := settings_of(job).image or _template_container(job).get("image"):
+    if image := settings_of(job).workload_image:
         return image
-    raise _bad(
-        "`kubernetes.image` is missing: name an image that has bash and Python 3.10 or later"
-    )
+    raise bad("`kubernetes.image` is missing: name an image that has bash and Python 3.10 or later")
 
 
 def pod_template(job: Job, cargo: Cargo, image: str, container: Object, spec: Object) -> Object:
@@ -124,7 +120,7 @@ def pod_template(job: Job, cargo: Cargo, image: str, container: Object, spec: Ob
             {"name": "job-wrapper-parts", "mountPath": _PARTS, "readOnly": True},
             {"name": "job-wrapper-kit", "mountPath": _KIT},
         ]
-    whole = merged({"name": "workload", **container}, _template_container(job), ours)
+    whole = merged({"name": "workload", **container}, settings.container, ours)
     least = kits.stop_seconds(job)
     grace = {"terminationGracePeriodSeconds": least}
     metadata = {"labels": labels_for(job.run_id), "annotations": {WORKLOAD_MARK: whole["name"]}}
@@ -135,7 +131,7 @@ def pod_template(job: Job, cargo: Cargo, image: str, container: Object, spec: Ob
     )
     given = pod["spec"]["terminationGracePeriodSeconds"]
     if cargo.files and not (isinstance(given, int) and given >= least):
-        raise _bad(f"the wrapper needs a `terminationGracePeriodSeconds` of {least} or more")
+        raise bad(f"the wrapper needs a `terminationGracePeriodSeconds` of {least} or more")
     pod["spec"]["containers"] = [whole]
     return pod
 
@@ -155,12 +151,3 @@ def merged(base: Any, *layers: Any) -> Any:
 
 def _is_named_list(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(v, dict) and "name" in v for v in value)
-
-
-def _template_container(job: Job) -> Object:
-    template = settings_of(job).pod_template or {}
-    return dict(template.get("spec", {}).get("containers", [{}])[0])
-
-
-def _bad(message: str) -> Refusal:
-    return Refusal(message, Code.CONFIGURATION)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from job_wrapper.backends.contract import Fault, Handle
+from job_wrapper.backends.contract import Fault, Handle, bad
 from job_wrapper.backends.images import ImageBuilder, image_name
 from job_wrapper.backends.kubernetes import pod_state, readiness
 from job_wrapper.backends.kubernetes.api import Object, ignoring
@@ -22,7 +22,6 @@ from job_wrapper.backends.kubernetes.place import (
 from job_wrapper.backends.kubernetes.service_objects import Blueprint, main_object
 from job_wrapper.backends.services import Deployment, ServiceHost, ServiceStatus
 from job_wrapper.errors import Refusal
-from job_wrapper.record.verdict import Code
 
 # Only the kubeconfig knows it, which a dry run does without.
 _UNKNOWN_NAMESPACE = "NAMESPACE"
@@ -36,7 +35,7 @@ class KubernetesService(ServiceHost):
         self._blueprint: Blueprint | None = None
         self._kinds: dict[str, dict[str, Object]] = {}
         self._logs: dict[str, ContainerLog] = {}
-        self._reading, self._last_words = threading.Lock(), b""
+        self._reading, self._unread = threading.Lock(), list[bytes]()
         self._has_answered = self._has_warned = False
 
     def render(self, deployment: Deployment) -> dict[str, Any]:
@@ -72,12 +71,12 @@ class KubernetesService(ServiceHost):
         if None in paths:
             version, kind, _ = handle["objects"][paths.index(None)]
             message = f"the cluster has no {kind} of {version} that lives in a namespace"
-            raise Refusal(f"{message}; is its operator installed?", Code.CONFIGURATION)
+            raise bad(f"{message}; is its operator installed?")
         folder, wanted = deployment.job.test.folder, blueprint.image
         image = self._builder.provide(wanted, folder, self.note) if wanted else None
         objects = blueprint.objects(place.namespace, image)
         if [_reference(each) for each in objects] != handle["objects"]:
-            raise Refusal("the manifest must name the same objects each time", Code.CONFIGURATION)
+            raise bad("the manifest must name the same objects each time")
 
         handle = handle | {"created_at": time.time()}
         lease = lease_object(blueprint.name, handle["run_id"])
@@ -116,8 +115,12 @@ class KubernetesService(ServiceHost):
         place = self._connection.place(handle)
         pods = place.pods()
         with self._reading:
-            data, self._last_words = self._last_words, b""
-            return data or b"".join(self._read_log(place, pod) for pod in pods)
+            pieces, self._unread = self._unread, []
+            for pod in pods:
+                with contextlib.suppress(Fault, Refusal):  # one pod's trouble is not the others'
+                    pieces.append(self._read_log(place, pod))
+            # A pod that has gone since the last call is not listed, but its last lines are here.
+            return b"".join([*pieces, *(log.take() for log in self._logs.values())])
 
     def keep(self, handle: Handle, seconds: float) -> None:
         self._lease.end_in(self._connection.place(handle), handle, seconds)
@@ -158,7 +161,7 @@ class KubernetesService(ServiceHost):
         with self._reading, contextlib.suppress(Fault, Refusal):
             for pod in ended:
                 while data := self._read_log(place, pod):
-                    self._last_words += data
+                    self._unread.append(data)
 
     def _plan(self, deployment: Deployment) -> Blueprint:
         self._blueprint = self._blueprint or Blueprint(deployment)

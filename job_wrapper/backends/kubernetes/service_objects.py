@@ -1,30 +1,31 @@
 """The objects that make up a service: a Deployment and a Service, or those of a manifest."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from job_wrapper.backends import kit as kits
+from job_wrapper.backends.contract import bad
 from job_wrapper.backends.kubernetes.api import Object
 from job_wrapper.backends.kubernetes.place import labels_for, name_for, settings_of
 from job_wrapper.backends.kubernetes.pod_spec import Cargo, image_of, merged, pod_template
 from job_wrapper.backends.services import Deployment
-from job_wrapper.errors import Refusal
-from job_wrapper.record.verdict import Code
 from job_wrapper.suite import templates
 from job_wrapper.suite.faults import Findings, Unreadable, place
 from job_wrapper.suite.image import Image
 from job_wrapper.suite.kubernetes import as_kubectl_reads
-from job_wrapper.suite.reading import read_bytes, read_yaml
+from job_wrapper.suite.reading import read_text, read_yaml
 from job_wrapper.wrapper.plan import Destinations
 
 _DEFAULT_PORT = 8080
 _DOCUMENT_START = re.compile(r"(?m)^(?=---(?:\s|$))")
 _NAME = re.compile(r"[A-Za-z0-9][\w.:-]{0,252}", re.ASCII)
 _VERSION = re.compile(r"([a-z0-9][a-z0-9.-]*/)?v[a-z0-9]+")
-_MAKE_PODS = ("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet", "Job")
+_PROBE_KINDS = {"exec", "httpGet", "tcpSocket", "grpc"}
+_MAKE_PODS = {"Deployment", "StatefulSet", "DaemonSet", "ReplicaSet", "Job"}
 _NEVER_READY = {
     *("Service", "Ingress", "NetworkPolicy", "ConfigMap", "Secret", "PersistentVolumeClaim"),
     *("ServiceAccount", "Role", "RoleBinding", "HorizontalPodAutoscaler", "PodDisruptionBudget"),
@@ -61,18 +62,16 @@ class Blueprint:
             return self._deployment_and_service(str(image))
         path = self._job.test.folder / self._service.manifest
         try:
-            text = read_bytes(path, templates.LONGEST_OUTPUT).decode("utf-8-sig")
+            text = read_text(path, templates.LONGEST_OUTPUT)
             found = list(_documents(self._fill(text, namespace, image), path))
             objects = [self._adopt(each, namespace) for each in found]
             _check_together(objects)
-        except UnicodeError:
-            raise _bad(path, "is not text; save it as UTF-8") from None
+            return objects
         except Unreadable as error:
-            where = f"line {error.line}, once rendered: " if error.line else ""
-            raise _bad(path, f"{where}{error}") from None
+            cause = f"line {error.line}, once rendered: {error}" if error.line else str(error)
         except (templates.TemplateFault, ValueError) as error:
-            raise _bad(path, str(error)) from None
-        return objects
+            cause = str(error)
+        raise bad(f"manifest {place(path)}: {cause}")
 
     def url(self, namespace: str) -> str | None:
         if not self._service.url:
@@ -80,10 +79,9 @@ class Blueprint:
         try:
             url = self._fill(self._service.url, namespace, None).rstrip("/")
         except templates.TemplateFault as error:
-            raise Refusal(f"the service's `url`: {error}", Code.CONFIGURATION) from None
+            raise bad(f"the service's `url`: {error}") from None
         if not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", url):
-            message = "the service's `url` must start with http:// or https://, and have no login"
-            raise Refusal(message, Code.CONFIGURATION)
+            raise bad("the service's `url` must start with http:// or https://, and have no login")
         return url
 
     def _fill(self, text: str, namespace: str, image: str | None) -> str:
@@ -107,9 +105,7 @@ class Blueprint:
         }
         template = pod_template(self._job, self.cargo, image, container, {})
         own_probe = template["spec"]["containers"][0]["readinessProbe"]
-        if isinstance(own_probe, dict) and not {"exec", "httpGet", "tcpSocket", "grpc"} & {
-            *own_probe
-        }:
+        if isinstance(own_probe, dict) and _PROBE_KINDS.isdisjoint(own_probe):
             own_probe |= probe
         metadata = {"name": self.name, "labels": labels}
         deployed = {
@@ -131,13 +127,9 @@ class Blueprint:
         """With our labels, on its pods too."""
         if not (isinstance(found, dict) and isinstance(found.get("metadata"), dict)):
             raise ValueError("each document needs `apiVersion`, `kind` and `metadata`")
-        version, kind, name = (
-            found.get("apiVersion"),
-            found.get("kind"),
-            found["metadata"].get("name"),
-        )
+        kind, name = found.get("kind"), found["metadata"].get("name")
         for key, value, form in (
-            ("apiVersion", version, _VERSION),
+            ("apiVersion", found.get("apiVersion"), _VERSION),
             ("kind", kind, _NAME),
             ("metadata.name", name, _NAME),
         ):
@@ -146,32 +138,38 @@ class Blueprint:
         if found["metadata"].pop("namespace", namespace) != namespace:
             raise ValueError(f"{kind} {name} names a namespace; set `kubernetes.namespace` instead")
         labelled = {"metadata": {"labels": labels_for(self._job.run_id)}}
-        pods = {"spec": {"template": labelled}} if kind in _MAKE_PODS else {}
+        pods = {"spec": {"template": labelled}} if _is_among(found, _MAKE_PODS) else {}
         adopted: Object = merged(found, labelled, pods)
         return adopted
 
 
 def main_object(objects: list[Object]) -> Object:
     """The one whose readiness counts."""
-    return next(each for each in objects if each["kind"] not in _NEVER_READY)
+    return next(each for each in objects if not _is_among(each, _NEVER_READY))
+
+
+def _is_among(found: Object, kinds: set[str]) -> bool:
+    """Of Kubernetes's own: Knative's Service and Volcano's Job only share a name with those."""
+    group = found["apiVersion"].rpartition("/")[0]
+    return found["kind"] in kinds and ("." not in group or group.endswith(".k8s.io"))
 
 
 def _documents(text: str, path: Path) -> Iterator[Any]:
     lines_before = 0
     for document in _DOCUMENT_START.split(text):
-        found = read_yaml(("\n" * lines_before + document).encode(), Findings(path))
+        try:
+            found = read_yaml(document.encode(), Findings(path))
+        except Unreadable:
+            # Read again from its place in the file, for the lines that the message names.
+            found = read_yaml(("\n" * lines_before + document).encode(), Findings(path))
         lines_before += document.count("\n")
         if found is not None:
             yield as_kubectl_reads(found)
 
 
 def _check_together(objects: list[Object]) -> None:
-    if all(each["kind"] in _NEVER_READY for each in objects):
+    if all(_is_among(each, _NEVER_READY) for each in objects):
         raise ValueError("holds nothing that serves, such as a Deployment or an InferenceService")
-    names = [f"{each['kind']} {each['metadata']['name']}" for each in objects]
-    if repeated := [name for name in names if names.count(name) > 1]:
+    names = Counter(f"{each['kind']} {each['metadata']['name']}" for each in objects)
+    if repeated := [name for name, count in names.items() if count > 1]:
         raise ValueError(f"holds {repeated[0]} twice")
-
-
-def _bad(path: Path, cause: str) -> Refusal:
-    return Refusal(f"manifest {place(path)}: {cause}", Code.CONFIGURATION)

@@ -156,7 +156,7 @@ class LiveService:
             is_last, data = self._has_ended.is_set(), b""
             with contextlib.suppress(Fault, Refusal):  # its status says what is wrong
                 relay.feed(data := self._host.logs(self.entry.handle))
-            if not data:
+            if self._host.is_remote or not data:  # there, each read costs a request
                 self._has_ended.wait(self._host.poll_seconds)
         relay.flush()
         self._observer.flush()
