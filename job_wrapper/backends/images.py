@@ -28,7 +28,9 @@ _PLATFORMS = {"x86_64": "linux/amd64", "aarch64": "linux/arm64", "arm64": "linux
 _STEP = re.compile(r"(?:\[\d+/\d+\] )?(?:STEP|Step|#\d+ \[[^\]]*?) ?(\d+/\d+)(?::| :|\]) (.*)")
 _DOCKER_LAYER = re.compile(r"([0-9a-f]{12}): (Pushed|Layer already exists|Mounted from .*)")
 _PODMAN_LAYER = re.compile(r"Copying blob (?:sha256:)?([0-9a-f]{12})")
+_DIGEST = re.compile(r'"digest":\s*"(sha256:[0-9a-f]{64})"')
 _STOP_SECONDS = 3
+_ASKING_SECONDS = 30
 
 # Tests that run side by side often share an image, and one build is enough.
 _turns: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
@@ -82,13 +84,26 @@ class ImageBuilder:
             except _Failed as failure:
                 raise Fault(f"{recipe.name} was not pushed: {failure}", Code.IMAGE_BUILD) from None
 
+    def digests_of(self, name: str) -> list[str]:
+        """What a tag stands for just now, on every platform. Raises Fault or Refusal."""
+        timer = _after(_ASKING_SECONDS, self.cancel)
+        try:
+            self._engine = self._engine or self._find_engine()
+            return self._digests(name)
+        except _Failed as failure:
+            raise Fault(str(failure).rpartition("\n")[2]) from None
+        except Refusal:
+            if self._cancelled.is_set():
+                raise Fault("the registry did not answer in time") from None
+            raise
+        finally:
+            timer.cancel()
+
     def cancel(self) -> None:
         self._cancelled.set()
         if process := self._process:
             _signal(process, signal.SIGTERM)
-            timer = threading.Timer(_STOP_SECONDS, _signal, [process, signal.SIGKILL])
-            timer.daemon = True
-            timer.start()
+            _after(_STOP_SECONDS, lambda: _signal(process, signal.SIGKILL))
 
     def _find_engine(self) -> str:
         if chosen := os.environ.get(ENGINE_VARIABLE):
@@ -103,7 +118,7 @@ class ImageBuilder:
                 return engine
             except _Failed as failure:
                 trouble = str(failure).rpartition("\n")[2]
-        raise Refusal(f"building the image needs docker or podman: {trouble}", Code.SETUP)
+        raise Refusal(f"the image needs docker or podman: {trouble}", Code.SETUP)
 
     def _log_in(self, login: Login) -> None:
         command = [self._engine, "login", f"--username={login.user}", "--password-stdin"]
@@ -111,23 +126,26 @@ class ImageBuilder:
             self._run([*command, *self._plain_http(login.registry), login.registry], login.password)
 
     def _look_up(self, recipe: Recipe) -> str:
-        """The image by digest. The engine asks, since it has the user's credentials."""
+        return f"{recipe.repository}@{self._digests(recipe.name)[0]}"
+
+    def _digests(self, name: str) -> list[str]:
+        """An image's own comes first. The engine asks, since it has the user's credentials."""
         if self._engine == "docker":
-            insecure = ["--insecure"] if _is_loopback(recipe.name) else []
-            answer = self._run(["docker", "manifest", "inspect", "-v", *insecure, recipe.name])
+            insecure = ["--insecure"] if _is_loopback(name) else []
+            answer = self._run(["docker", "manifest", "inspect", "-v", *insecure, name])
         else:
             # podman shows a remote digest without a pull only for a member of a list.
             holder = f"localhost/job-wrapper-{uuid.uuid4().hex}"
-            add = ["podman", "manifest", "add", *self._plain_http(recipe.name), holder]
+            add = ["podman", "manifest", "add", "--all", *self._plain_http(name), holder]
             try:
                 self._run(["podman", "manifest", "create", holder])
-                self._run([*add, f"docker://{recipe.name}"])
+                self._run([*add, f"docker://{name}"])
                 answer = self._run(["podman", "manifest", "inspect", holder])
             finally:
                 subprocess.run(["podman", "manifest", "rm", holder], capture_output=True)
-        if not (digest := re.search(r'"digest":\s*"(sha256:[0-9a-f]{64})"', answer)):
+        if not (digests := _DIGEST.findall(answer)):
             raise _Failed("the registry gave no digest")
-        return f"{recipe.repository}@{digest[1]}"
+        return digests
 
     def _build(self, recipe: Recipe, note: Callable[[str], None]) -> None:
         def report(line: str) -> None:
@@ -216,6 +234,13 @@ class ImageBuilder:
 
 def _is_loopback(name: str) -> bool:
     return bool(re.match(r"(localhost|127(\.\d+){3})(:\d+)?(/|$)", name))
+
+
+def _after(seconds: float, action: Callable[[], None]) -> threading.Timer:
+    timer = threading.Timer(seconds, action)
+    timer.daemon = True
+    timer.start()
+    return timer
 
 
 def _signal(process: subprocess.Popen[str], number: int) -> None:

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from job_wrapper.errors import Refusal
-from job_wrapper.record.verdict import Code
+from job_wrapper.backends.contract import bad
 from job_wrapper.suite.image import ImageBuild
 from job_wrapper.suite.variables import resolve
 from job_wrapper.wrapper.secrets import find_secrets
+from job_wrapper.wrapper.stage_outputs import digest_of
 
 IGNORE_FILE = ".dockerignore"
 _BASE_ARGUMENT = "BASE_IMAGE"
@@ -44,7 +44,7 @@ class Recipe:
 
 def read_recipe(build: ImageBuild, folder: Path) -> Recipe:
     if not build.repository:
-        raise _bad("`image.repository` is missing: a built image has to be pushed somewhere")
+        raise bad("`image.repository` is missing: a built image has to be pushed somewhere")
     path = folder / build.dockerfile
     context = folder / build.context if build.context else path.parent
     try:
@@ -52,13 +52,13 @@ def read_recipe(build: ImageBuild, folder: Path) -> Recipe:
         text, arguments = _on_base(text, build.base, path)
         arguments |= _arguments_of(build)
         if not context.is_dir():
-            raise _bad(f"the image's context {context} is not a folder")
+            raise bad(f"the image's context {context} is not a folder")
         used = context if _READS_CONTEXT.search(text) else None
         files = sorted(_fingerprints(used)) if used else []
     except OSError as error:
-        raise _bad(f"cannot read {error.filename} for the image: {error.strerror}") from None
+        raise bad(f"cannot read {error.filename} for the image: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise _bad(f"{path} is not text; save it as UTF-8") from None
+        raise bad(f"{path} is not text; save it as UTF-8") from None
     content = json.dumps([text, arguments, build.platform, files], sort_keys=True)
     tag = hashlib.sha256(content.encode()).hexdigest()[:32]
     return Recipe(text, used, arguments, build.platform, build.repository, tag)
@@ -67,10 +67,10 @@ def read_recipe(build: ImageBuild, folder: Path) -> Recipe:
 def _on_base(text: str, base: str | None, path: Path) -> tuple[str, dict[str, str]]:
     if not _FROM.search(text):
         if not base:
-            raise _bad(f"{path} has no FROM line; add one, or set `image.base`")
+            raise bad(f"{path} has no FROM line; add one, or set `image.base`")
         return f"FROM {base}\n{text}", {}
     if base and not re.search(rf"^[ \t]*(?i:ARG)\s+{_BASE_ARGUMENT}\b", text, re.MULTILINE):
-        raise _bad(
+        raise bad(
             f"{path} would not use `image.base`; take out its FROM line, or begin it with "
             f"`ARG {_BASE_ARGUMENT}` and `FROM ${_BASE_ARGUMENT}`"
         )
@@ -81,7 +81,7 @@ def _arguments_of(build: ImageBuild) -> dict[str, str]:
     arguments = resolve(build.build_args or {}, os.environ)
     for name, value in arguments.items():
         if find_secrets({name: value}, (), ()):
-            raise _bad(f"the build argument {name} is a secret, and the image would keep it")
+            raise bad(f"the build argument {name} is a secret, and the image would keep it")
     return arguments
 
 
@@ -103,11 +103,7 @@ def _fingerprints(context: Path) -> Iterator[tuple[str, bool, str]]:
 def _content_of(path: Path, mode: int) -> str:
     if not stat.S_ISREG(mode):
         return f"link to {os.readlink(path)}" if stat.S_ISLNK(mode) else ""
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+    return digest_of(path)
 
 
 def _ignore_rules(path: Path) -> list[tuple[re.Pattern[str], bool]]:
@@ -125,9 +121,5 @@ def _ignore_rules(path: Path) -> list[tuple[re.Pattern[str], bool]]:
         try:
             rules.append((re.compile(f"{expression}(/.*)?"), line.strip().startswith("!")))
         except re.error:
-            raise _bad(f"{path}: {pattern!r} is not a pattern") from None
+            raise bad(f"{path}: {pattern!r} is not a pattern") from None
     return rules
-
-
-def _bad(message: str) -> Refusal:
-    return Refusal(message, Code.CONFIGURATION)

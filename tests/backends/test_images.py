@@ -15,7 +15,10 @@ from job_wrapper.backends import Fault
 from job_wrapper.backends.images import ENGINE_VARIABLE, ImageBuilder, image_name
 from job_wrapper.errors import Refusal
 from job_wrapper.record.verdict import Code
+from job_wrapper.runner.session import Observer, Session
+from job_wrapper.runner.stages.reuse import Fingerprint
 from job_wrapper.suite.image import ImageBuild
+from support.kubernetes_jobs import make_job
 from support.machine import free_port, require_program, wait_for
 from support.sagemaker_registry import import_tiny_base, private_podman, running_registry
 
@@ -87,6 +90,26 @@ def test_an_image_is_pushed_only_when_its_content_changes(
 
     (tmp_path / "data").write_text("changed")
     assert provide(build, tmp_path)[0] != reference
+
+
+def test_a_stage_is_not_reused_once_its_tag_has_moved(build, base, tmp_path, monkeypatch):
+    monkeypatch.setenv("JOB_WRAPPER_HOME", str(tmp_path / "home"))
+    tag = f"{build.repository}:nightly"
+    section = {"pod_template": {"spec": {"containers": [{"image": tag}]}}}
+    test = make_job(tmp_path, "true", section).test
+
+    def push(*options):
+        subprocess.run(["podman", "push", "--tls-verify=false", *options, base, tag], check=True)
+
+    def fingerprint():
+        return Fingerprint(test, "kubernetes", None, Session(Observer()))
+
+    push("--format=v2s2")
+    (first := fingerprint()).remember("earlier", 1)
+    assert [*fingerprint().known_runs()] == ["earlier"]
+    push("--format=oci")
+    assert not [*fingerprint().known_runs()]
+    assert not first.still_holds
 
 
 def test_tests_that_share_an_image_build_it_once(build, registry, tmp_path):

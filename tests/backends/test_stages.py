@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from job_wrapper.backends.images import ENGINE_VARIABLE
 from support.backends import NAMES, output_of
 from support.machine import free_port, wait_for
 
@@ -30,13 +31,15 @@ def test_outputs_reach_later_stages_and_are_reused(user_of, name):
         {"name": "use", "script": "build/tool"},
     )
     flags = (*user.target.flags, *(("--upload", user.target.upload) if user.target.upload else ()))
-    done = user.start("test", *flags).finish(300)
+    no_engine = {ENGINE_VARIABLE: "none"}  # so that no registry is asked about the image's tag
+    done = user.start("test", *flags, env=no_engine).finish(300)
     assert done.code == 0, output_of(done)
     assert "[use] made there" in done.stdout
     made = user.record()["stages"][0]["run_id"]
 
     shutil.rmtree(user.shell.dir / "build")
-    user.start("test", *flags).finish(300)
+    done = user.start("test", *flags, env=no_engine).finish(300)
+    assert ("If the tag has moved" in done.stdout) == (name != "ray")
     first, second = user.record()["stages"]
     assert (first["reused_from"], second["state"]) == (made, "passed")
 

@@ -116,6 +116,11 @@ def test_a_fresh_machine_reuses_through_the_store(shell, project, tmp_path):
     assert "which is no declared output" in project.done.stdout
 
 
+def test_a_long_word_in_the_script_is_no_program(project):
+    project.write(script=f"bash convert.sh # {'x' * 300}.py {'x' * 100_000}")
+    assert [project.test()["state"] for _ in range(2)] == ["passed", "reused"]
+
+
 def test_an_earlier_output_that_the_script_names_is_an_input(shell, suite):
     train = {"name": "train", "script": "echo $WORD >model; echo $$ >log"}
     train |= {"env": ["WORD"], "outputs": ["model", "log"]}

@@ -11,15 +11,18 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from job_wrapper.backends.images import image_name
+from job_wrapper.backends import Fault
+from job_wrapper.backends.images import ImageBuilder, image_name
 from job_wrapper.errors import Refusal
 from job_wrapper.record.files import replace_file, to_json_bytes
 from job_wrapper.record.home import home
 from job_wrapper.record.verdict import Code
 from job_wrapper.runner.definitions import masker_for
+from job_wrapper.runner.session import Session
 from job_wrapper.runner.stages.outputs import files_in
 from job_wrapper.suite import Test
 from job_wrapper.suite.compute import compute_file
+from job_wrapper.suite.kubernetes import Kubernetes
 from job_wrapper.wrapper.stage_outputs import digest_of
 from job_wrapper.wrapper.workload_files import stamp_of
 from uploaders import Courier, Task, parse_uri
@@ -27,7 +30,7 @@ from uploaders import Courier, Task, parse_uri
 _STORE_SECONDS = 15
 # These say who runs a test and when, and change nothing that it makes.
 _BESIDE_THE_POINT = ("team", "group", "frequency", "stable", "repeated_run", "backend")
-_PROGRAM = re.compile(r"[\w./-]+\.(?:py|sh)\b")
+_PROGRAM = re.compile(r"(?<![\w./-])[\w./-]+\.(?:py|sh)\b")
 
 
 def input_files(test: Test) -> set[str]:
@@ -47,26 +50,27 @@ def input_files(test: Test) -> set[str]:
 class Fingerprint:
     """Of a stage as it stands now. `test` is without the URLs that earlier stages pass on."""
 
-    def __init__(self, test: Test, backend: str, upload: str | None) -> None:
-        self._test, self._upload = test, upload
+    def __init__(self, test: Test, backend: str, upload: str | None, session: Session) -> None:
+        self._test, self._upload, self._backend, self._session = test, upload, backend, session
         self._stamps = self._stamp()
         definition = {k: v for k, v in test.definition().items() if k not in _BESIDE_THE_POINT}
-        image = getattr(getattr(test, backend, None), "image", None)
+        self._image = self._identify_image()
         try:
             contents = {path: digest_of(test.folder / path) for path in self._stamps}
         except OSError as error:
             message = f"its input {error.filename} cannot be read: {error.strerror}"
             raise Refusal(message, Code.CONFIGURATION) from None
-        facts = [definition, test.variables(os.environ), image and image_name(image, test.folder)]
+        facts = [definition, test.variables(os.environ), self._image]
         # Masked, so that a new token does not make it a new stage.
         text = json.dumps([masker_for(test).mask_values(facts), backend, contents], sort_keys=True)
         self._name = f"{hashlib.sha256(text.encode()).hexdigest()}.json"
 
     @property
     def still_holds(self) -> bool:
-        """An input that changed while the stage ran may have been read either way."""
+        """An input or a tag that changed while the stage ran may have been read either way."""
         try:
-            return self._stamp() == self._stamps
+            has_moved = isinstance(self._image, list) and self._identify_image() != self._image
+            return not has_moved and self._stamp() == self._stamps
         except Refusal:
             return False
 
@@ -102,12 +106,31 @@ class Fingerprint:
         """No test's folder in a store begins with a dot."""
         return str(parse_uri(self._upload or "").child(".reuse", self._name))
 
+    def _identify_image(self) -> str | list[str] | None:
+        """A tag's digests, where its registry gives them, or else the image's name."""
+        section = getattr(self._test, self._backend, None)
+        image = getattr(section, "image", None)
+        if isinstance(section, Kubernetes):
+            image = section.workload_image
+        if not isinstance(image, str) or "@" in image or self._session.cancelled.is_set():
+            return image_name(image, self._test.folder) if image else None
+        builder = ImageBuilder()
+        try:
+            with self._session.stopping_with(lambda _hurry: builder.cancel()):
+                return builder.digests_of(image)
+        except (Fault, Refusal) as error:
+            doubt = "If the tag has moved, reuse will not notice; a digest needs no look-up"
+            self._session.observer.note("", f"{image} could not be looked up: {error}. {doubt}.")
+            return image
+
     def _stamp(self) -> dict[str, list[int] | None]:
         test, compute = self._test, compute_file(self._test)
         # Forgetting to list convert.py among the inputs must not hide a change to it.
         programs = _PROGRAM.findall(f"{test.run.prepare or ''} {test.run.script}")
         programs += [os.path.relpath(compute, test.folder)] if compute else []
-        files = input_files(test) | {path for path in programs if (test.folder / path).is_file()}
+        files = input_files(test) | {
+            path for path in programs if os.path.isfile(test.folder / path)
+        }
         files -= set(files_in(test.folder, test.outputs)) - set(test.inputs or ())
         return {path: stamp_of(test.folder / path) for path in files}
 

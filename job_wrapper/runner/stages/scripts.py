@@ -1,6 +1,5 @@
 """Script and stress stages: each is an attempt at an ordinary test, unless one can be reused."""
 
-import re
 from dataclasses import replace
 
 from job_wrapper.backends import find_backend
@@ -24,11 +23,12 @@ def run_script(order: Order, stage: Stage, handover: Handover, session: Session)
     own, written = stage_order(order, stage, handover), stage_test(order.test, stage)
     input_files(written)
     # Forgetting to list an earlier stage's output among the inputs must not hide a change to it.
-    read = given(written, {}, [path for path in handover.outputs if _names(written.script, path)])
-    fingerprint = Fingerprint(read, own.backend, order.settings.upload) if stage.cache else None
+    read = given(written, {}, [path for path in handover.outputs if stage.names(path)])
+    upload = order.settings.upload
+    fingerprint = Fingerprint(read, own.backend, upload, session) if stage.cache else None
     for run_id in fingerprint.known_runs() if fingerprint and not order.settings.force else ():
         try:
-            return _reused(written, run_id, order.settings.upload, exactly=True)
+            return _reused(written, run_id, upload, exactly=True)
         except Unusable as why:
             session.observer.note("", f"Run {run_id} cannot be reused: {why}.")
 
@@ -49,7 +49,7 @@ def run_script(order: Order, stage: Stage, handover: Handover, session: Session)
         if not are_all_new(attempt.folder):
             problem: str | None = "it did not write all of its outputs"
         elif not fingerprint.still_holds:
-            problem = "an input changed while it ran"
+            problem = "an input or its image changed while it ran"
         else:
             problem = fingerprint.remember(attempt.folder.run_id, session.at_most(60))
         if problem:
@@ -68,10 +68,6 @@ def resume_past(order: Order, stage: Stage) -> Ending:
     except Unusable as why:
         hint = f"rerun with --from {stage.name}"
         raise Unusable(f"run {run_id} cannot be taken up: {why}; {hint}") from None
-
-
-def _names(script: str, path: str) -> bool:
-    return bool(re.search(rf"(?<![\w.-]){re.escape(path)}(?![\w.-])", script))
 
 
 def _reused(test: Test, run_id: str, upload: str | None, *, exactly: bool = False) -> Ending:
