@@ -13,6 +13,7 @@ from job_wrapper.cli.display import print_json, warn
 from job_wrapper.errors import Refusal
 from job_wrapper.record.files import overwrite, to_json_bytes
 from job_wrapper.runner.stress import load, report
+from job_wrapper.runner.stress.bodies import read_bodies
 from job_wrapper.runner.stress.load import Amount, Load
 from job_wrapper.runner.stress.sending import Sender
 from job_wrapper.runner.stress.tally import Tally
@@ -100,7 +101,7 @@ def _load(options: argparse.Namespace) -> Load:
     url = load.checked_url(options.url)
     bodies = [] if options.body is None else [os.fsencode(options.body)]
     if options.bodies:
-        bodies = load.read_bodies(options.bodies)
+        bodies = read_bodies(options.bodies)
     connections = load.allow_connections()
     if (options.concurrency or 1) > connections:
         raise Refusal(f"--concurrency: at most {connections:,} connections can be open here")

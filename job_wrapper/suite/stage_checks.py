@@ -21,19 +21,20 @@ def stage_problems(test: Test) -> Iterator[Problem]:
         yield ["run", "artifact_path"], "with `stages`, name the file in a stage's `outputs`"
     if test.run.long_running:
         yield ["run", "long_running"], "`run.long_running` cannot be used with `stages`"
-    seen: set[str] = set()
+    seen, services, unkept = set[str](), set[str](), list[str]()
     for index, stage in enumerate(test.stages):
-        services = {each.name: each.service for each in test.stages[:index] if each.service}
         if stage.url_variable in seen:
             yield ["stages", index, "name"], f"an earlier stage is named like {quoted(stage.name)}"
         seen.add(stage.url_variable)
         if stage.stress and (name := stage.stress.service) and name not in services:
             message = f"no earlier stage {quoted(name)} has a service{did_you_mean(name, services)}"
             yield ["stages", index, "stress", "service"], message
-        passing = [name for name, service in services.items() if not service.keep]
-        if stage.wait is False and passing:
+        if stage.service:
+            services.add(stage.name)
+            unkept += [] if stage.service.keep else [stage.name]
+        if stage.wait is False and unkept:
             message = (
-                f"with `wait: false`, {quoted(passing[0])} would be torn down under the "
+                f"with `wait: false`, {quoted(unkept[0])} would be torn down under the "
                 "triggered test; give that service a `keep`"
             )
             yield ["stages", index, "wait"], message

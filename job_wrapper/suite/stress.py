@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
+from job_wrapper.http_token import is_token
 from job_wrapper.suite.faults import quoted
 from job_wrapper.suite.reading import Unquoted
 from job_wrapper.suite.values import Duration, Line, Section
 from job_wrapper.units import as_limit, parse_duration
 
-_TOKEN = r"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
 _NUMBER_OR_BOOLEAN = r"true|false|-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?(e[-+]?[0-9]{1,2})?"
 _ALTERNATIVES = (
     ("service", "url"),
@@ -80,10 +80,10 @@ class Stress(Section):
         for key in ("duration", "request_timeout"):
             if getattr(self, key) == 0:
                 raise ValueError(f"`{key}` must be more than zero")
-        if self.method and not re.fullmatch(_TOKEN, self.method):
+        if self.method and not is_token(self.method):
             raise ValueError(f"{quoted(self.method)} is not an HTTP method")
         for name in self.headers or ():
-            if not re.fullmatch(_TOKEN, name):
+            if not is_token(name):
                 raise ValueError(f"{quoted(name)} is not a header's name")
         return self
 

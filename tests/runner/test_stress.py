@@ -255,10 +255,44 @@ def test_bad_input_is_refused_before_any_request(server, tmp_path, monkeypatch, 
     assert not server.seen
 
 
-@pytest.mark.parametrize("url", ["localhost:1", "http://", "http://127.0.0.1:99999"])
+@pytest.mark.parametrize(
+    "url", ["localhost:1", "http://", "http://127.0.0.1:99999", "http://127.1:1"]
+)
 def test_a_bad_url_is_refused(url):
     with pytest.raises(Refusal, match=url):
         main([url])
+
+
+@pytest.mark.parametrize("login", ["me:%E2%82%AC", "a%3Ab:c"])
+def test_a_login_that_cannot_be_sent_is_refused(server, login):
+    with pytest.raises(Refusal, match="give an Authorization header"):
+        main([server.url.replace("//", f"//{login}@")])
+
+
+def test_a_stages_bodies_are_checked_first_unless_a_stage_makes_them(server, shell, suite):
+    load = {"name": "load", "stress": {"url": server.url, "bodies": "in/a", "requests": 1}}
+    make = {"name": "make", "script": "mkdir in; cd in; echo 1 >a"}
+    child = {"stages": [load]}
+    suite(whole={"stages": [make, {"name": "go", "trigger": "child"}]}, child=child)
+    done = shell("test", "whole")
+    assert (done.code, done.summary["outcome"]) == (11, "not_started")
+    assert "in/a: No such file" in done.summary["reason"]
+    assert not (shell.dir / "in").exists()
+
+    make["outputs"] = ["in"]
+    suite(whole={"stages": [make, {"name": "go", "trigger": "child"}]}, child=child)
+    assert shell("test", "whole").code == 0
+    suite(whole={"stages": [{"name": "make", "script": "echo 2 >in/a"}, load]})
+    (shell.dir / "in/a").unlink()
+    assert shell("test").code == 0
+    assert [body for *_, body in server.seen] == [b"1", b"2"]
+
+
+def test_a_body_too_long_for_a_command_line_is_refused_first(server, shell, suite):
+    suite(whole={"stages": [{"name": "load", "stress": {"url": server.url, "body": "x" * 2**17}}]})
+    done = shell("test")
+    assert (done.code, done.summary["outcome"]) == (11, "not_started")
+    assert "put it in a `bodies` file" in done.summary["reason"]
 
 
 def test_under_the_wrapper_its_numbers_are_results_and_a_case(server, shell):

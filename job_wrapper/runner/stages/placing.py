@@ -17,6 +17,9 @@ from job_wrapper.suite.stage import Stage
 from job_wrapper.suite.stage_tests import given, stage_test, triggered_test
 from job_wrapper.suite.variables import pairs
 
+# Linux takes 128 KiB in one argument, and the wrapper puts a few words before a command.
+_LONGEST_COMMAND = 127 << 10
+
 
 @dataclass
 class Handover:
@@ -59,6 +62,9 @@ def stage_order(order: Order, stage: Stage, handover: Handover) -> Order:
             message = f"the service {stage.stress.service} has no URL; give it a `url`"
             raise Refusal(message, Code.CONFIGURATION)
         script = shlex.join([*_our_command(), "stress", *stage.stress.arguments(url)])
+        if sys.platform == "linux" and len(os.fsencode(script)) >= _LONGEST_COMMAND:
+            message = "its `body` is too long for a command line; put it in a `bodies` file"
+            raise Refusal(message, Code.CONFIGURATION)
         test = test.model_copy(update={"run": test.run.model_copy(update={"script": script})})
     place = place_of(order, stage)
     settings = replace(order.settings, backend=place, address=address_of(order, place))

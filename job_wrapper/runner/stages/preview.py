@@ -1,7 +1,7 @@
 """What a staged test would ask for. Rendering it all first finds mistakes before anything runs."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from job_wrapper.backends import Fault, find_backend
@@ -18,46 +18,66 @@ from job_wrapper.runner.stages.placing import (
     stage_order,
     triggered_order,
 )
+from job_wrapper.runner.stress.bodies import read_bodies
 from job_wrapper.suite.stage import Stage
 
 
-def render_order(order: Order) -> dict[str, Any]:
-    """The request of any test, staged or not. Raises Refusal or Fault, and changes nothing."""
+def render_order(order: Order, earlier: Sequence[Stage] = ()) -> dict[str, Any]:
+    """The request of any test, staged or not. Raises Refusal or Fault, and changes nothing.
+
+    `earlier` are the stages that will have run by then, in the tests that trigger it.
+    """
     if order.test.stages:
-        return {"stages": list(_render_stages(order))}
+        return {"stages": list(_render_stages(order, [*earlier]))}
     backend = find_backend(order.backend)(order.settings.address)
     return backend.render(build_job(order, backend, new_run_id(), describe_attempt(order, 1, None)))
 
 
-def _render_stages(order: Order) -> Iterator[dict[str, Any]]:
+def _render_stages(order: Order, earlier: list[Stage]) -> Iterator[dict[str, Any]]:
     if not os.path.isdir(folder := order.test.folder):
         raise Refusal(f"the working_dir {folder} does not exist", Code.CONFIGURATION)
     handover = Handover(new_run_id())
     for stage in order.test.stages or ():
         try:
-            request = _render_stage(order, stage, handover)
+            request = _render_stage(order, stage, handover, earlier)
         except Refusal as refusal:
             raise Refusal(f"stage {stage.name}: {refusal}", refusal.exit_code) from None
         except Fault as fault:
             raise Fault(f"stage {stage.name}: {fault}", fault.code) from None
         place = place_of(order, stage)
         yield {"name": stage.name, "kind": stage.kind, "backend": place, "request": request}
+        earlier.append(stage)
         if stage.service:
             handover.add_service(stage, f"http://{stage.name}.invalid")
 
 
-def _render_stage(order: Order, stage: Stage, handover: Handover) -> dict[str, Any] | None:
+def _render_stage(
+    order: Order, stage: Stage, handover: Handover, earlier: list[Stage]
+) -> dict[str, Any] | None:
     if stage.trigger:
-        return render_order(triggered_order(order, stage, handover))
+        return render_order(triggered_order(order, stage, handover), earlier)
     own = stage_order(order, stage, handover)
+    if stage.stress and (bodies := stage.stress.bodies):
+        _check_bodies(order, bodies, earlier)
     if not stage.service:
         return render_order(own)
     host = find_host(own.backend)(own.settings.address)
-    if (manifest := stage.service.manifest) and _is_an_output(order, manifest):
+    if (manifest := stage.service.manifest) and _is_an_output(manifest, earlier):
         return None
     return host.render(deployment_of(own, stage))
 
 
-def _is_an_output(order: Order, path: str) -> bool:
-    outputs = (each for stage in order.test.stages or () for each in stage.outputs or ())
+def _check_bodies(order: Order, name: str, earlier: list[Stage]) -> None:
+    # A local script may write it without declaring it.
+    if _is_an_output(name, earlier) or any(stage.names(name) for stage in earlier):
+        return
+    try:
+        read_bodies(order.test.folder / name)
+    except Refusal as refusal:
+        hint = ". If an earlier stage makes it, list it in that stage's `outputs`" * bool(earlier)
+        raise Refusal(f"{refusal}{hint}", Code.CONFIGURATION) from None
+
+
+def _is_an_output(path: str, earlier: list[Stage]) -> bool:
+    outputs = (each for stage in earlier for each in stage.outputs or ())
     return any(f"{os.path.normpath(path)}/".startswith(f"{each}/") for each in outputs)

@@ -1,22 +1,22 @@
 """What to send, checked before anything is sent."""
 
-import json
+import ipaddress
 import os
 import re
 import resource
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from multidict import CIMultiDict
 from yarl import URL
 
 from job_wrapper import __version__
 from job_wrapper.errors import Refusal
+from job_wrapper.http_token import is_token
+from job_wrapper.runner.stress.bodies import json_fault
 
 MOST_CONNECTIONS = 10_000
 _SPARE_FILES = 64
-_TOKEN = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 _UNSENDABLE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 
@@ -46,7 +46,12 @@ def checked_url(text: str) -> URL:
     try:
         url = URL(text)
         if url.scheme in ("http", "https") and url.raw_host and url.port:
-            url.raw_host.encode("idna")  # as the resolver will
+            # aiohttp would find these faults only as it sends each request.
+            url.raw_host.encode("idna")
+            if url.raw_host.replace(".", "").isdigit():
+                ipaddress.IPv4Address(url.raw_host)
+            if ":" in (url.user or "") or max(f" {url.user}{url.password}") > "\xff":
+                raise Refusal("the URL's login cannot be sent; give an Authorization header")
             return url
     except ValueError as error:
         raise Refusal(f"{text!r} is not a URL: {error}") from None
@@ -54,7 +59,7 @@ def checked_url(text: str) -> URL:
 
 
 def checked_method(method: str) -> str:
-    if not _TOKEN.fullmatch(method):
+    if not is_token(method):
         raise Refusal(f"{method!r} is not an HTTP method")
     return method.upper()
 
@@ -68,7 +73,7 @@ def headers_for(
     headers.setdefault("User-Agent", f"job-wrapper/{__version__}")
     headers.setdefault("Accept-Encoding", "identity")
     if bodies:
-        kind = "text/plain; charset=utf-8" if _json_fault(bodies[0]) else "application/json"
+        kind = "text/plain; charset=utf-8" if json_fault(bodies[0]) else "application/json"
         headers.setdefault("Content-Type", kind)
     return headers
 
@@ -76,7 +81,7 @@ def headers_for(
 def _header(line: str, environ: Mapping[str, str]) -> tuple[str, str]:
     """No message shows a value, which may be a secret."""
     name, colon, written = line.partition(":")
-    if not (colon and _TOKEN.fullmatch(name)):
+    if not (colon and is_token(name)):
         raise Refusal("--header must read `Name: value`")
     if name.lower() in ("content-length", "transfer-encoding"):
         raise Refusal(f"header {name} follows from the body; leave it out")
@@ -87,34 +92,6 @@ def _header(line: str, environ: Mapping[str, str]) -> tuple[str, str]:
     if _UNSENDABLE.search(value):
         raise Refusal(f"header {name} must be one line of text, without control characters")
     return name, value
-
-
-def read_bodies(path: Path) -> list[bytes]:
-    try:
-        lines = path.read_text("utf-8-sig").split("\n")
-    except OSError as error:
-        raise Refusal(f"cannot read the bodies in {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise Refusal(f"{path} is not text; save it as UTF-8") from None
-    bodies = []
-    for number, line in enumerate(lines, 1):
-        if body := line.strip().encode():
-            if fault := _json_fault(body):
-                raise Refusal(f"{path}:{number}: {fault}; each line must be one JSON value")
-            bodies.append(body)
-    if not bodies:
-        raise Refusal(f"{path} has no bodies")
-    return bodies
-
-
-def _json_fault(body: bytes) -> str | None:
-    try:
-        json.loads(body.decode(), parse_int=str)
-    except json.JSONDecodeError as error:
-        return f"{error.msg.lower().removesuffix(' at')} at column {error.colno}"
-    except (UnicodeError, RecursionError) as error:
-        return str(error)
-    return None
 
 
 def allow_connections() -> int:

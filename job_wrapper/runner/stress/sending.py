@@ -51,7 +51,7 @@ class Sender:
             auto_decompress=False,
         ) as self._session:
             # Or aiohttp silently repeats a GET or PUT whose connection was dropped. It has no
-            # public switch; its own test client sets this one.
+            # public switch (3.12 to 3.14); its own test client sets this one.
             self._session._retry_connection = False
             if self._load.warmup:
                 await self._phase(self._load.warmup, self.warmup)
