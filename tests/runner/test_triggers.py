@@ -1,6 +1,7 @@
 """A stage that starts another test of the suite."""
 
 import json
+import shutil
 import signal
 
 import pytest
@@ -40,6 +41,33 @@ def test_a_child_gets_the_outputs_and_its_failure_is_the_parents(shell, suite):
     assert [(each["name"], each["status"]) for each in again.objects] == [("whole", "passed")]
     assert shell("teardown", "--all").code == 0
     wait_for(lambda: not shell.processes())
+
+
+def test_a_childs_state_follows_from_its_history_in_the_store(shell, suite):
+    suite(whole={"stages": [{"name": "score", "trigger": "child"}]}, child="test -e sound")
+    store = "--upload", (shell.root / "store").as_uri()
+    assert shell("test", "child", *store).code == 40
+    shutil.rmtree(shell.home)
+    (shell.dir / "sound").touch()
+    assert "[score] child is now passing; it was failing" in shell("test", "whole", *store).stdout
+
+
+def test_an_unwaited_child_leaves_no_copy_of_a_kubeconfigs_certificates(shell, suite):
+    """The client keeps them in temporary files, until Python exits in the ordinary way."""
+    config = {
+        "current-context": "a",
+        "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}],
+        "clusters": [{"name": "a", "cluster": {"server": "https://127.0.0.1:1"}}],
+        "users": [{"name": "a", "user": {"client-certificate-data": "eA==", "client-key": "no"}}],
+    }
+    (shell.root / "config").write_text(json.dumps(config))
+    (scratch := shell.root / "scratch").mkdir()
+    child = {"backend": "kubernetes", "kubernetes": {"image": "a:1"}, "run": {"script": "true"}}
+    suite(whole={"stages": [UNWAITED]}, child=child)
+    shell("test", "whole", env={"KUBECONFIG": shell.root / "config", "TMPDIR": scratch})
+    wait_for(lambda: not shell.processes())
+    assert "File does not exist" in shell.record()["stages"][0]["reason"]
+    assert not list(scratch.iterdir())
 
 
 def test_an_unwaited_child_outlives_a_pass_and_its_gate_deactivates_the_service(shell, suite):

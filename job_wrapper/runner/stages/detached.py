@@ -44,7 +44,8 @@ def main() -> None:
     released, endings, began = threading.Event(), list[Ending](), time.monotonic()
 
     def listen() -> None:
-        if sys.stdin.buffer.readline() == RELEASE:
+        # Not through sys.stdin, whose lock Python needs in order to exit.
+        if os.read(0, len(RELEASE)) == RELEASE:
             released.set()
         else:
             os.kill(os.getpid(), signal.SIGTERM)
@@ -97,4 +98,3 @@ def _tell(news: dict[str, Any]) -> bool:
 
 if __name__ == "__main__":
     main()
-    os._exit(0)  # the listener may still hold standard input

@@ -1,7 +1,5 @@
 """The record of a staged test as a whole, kept up to date as its stages go by."""
 
-import contextlib
-import copy
 import os
 import signal
 import threading
@@ -34,7 +32,6 @@ class Journal:
         self.folder, self.masker = folder, masker_for(order.test)
         name = fit_name(self.masker.mask_text(order.test.name))
         self.summary = Summary(folder.run_id, name, timestamp(time.time()))
-        self._opening = copy.deepcopy(self.summary)
         delivery = Delivery(folder, name, Destinations(root=order.settings.upload))
         self.recorder = Recorder(folder, self.summary, delivery, self.masker)
         self.recorder.announce = self.say
@@ -136,12 +133,6 @@ class Journal:
             summary.deadline_hit = True
         else:
             summary.outcome, summary.return_code = Outcome.FAILED, 1
-
-    def withdraw_summary(self) -> None:
-        """History judges only a finished record, but the teardown is still to come."""
-        with contextlib.suppress(OSError):
-            self.folder.save_summary(self._opening)
-            (self.folder / names.SUMMARY).unlink()
 
     def close(self) -> None:
         self._log.close()

@@ -204,8 +204,6 @@ class _StagedRun:
         limits = {key: limit for key, limit in test.limits.items() if key not in only_reused}
         test = test.model_copy(update={"expect": limits, "alert_limits": None})
         verdict = judge(test, journal.folder, journal.summary, None, 0)
-        if test.fail_on_regression:
-            journal.withdraw_summary()
         broken = check_limits(on_reused, journal.reused.results, journal.reused.cases, time.time())
         if broken and verdict.passed:
             messages = [violation.message for violation in broken]
