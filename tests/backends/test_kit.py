@@ -1,6 +1,7 @@
 """The kit on a machine of its own, which here is a Python without our packages."""
 
 import io
+import json
 import os
 import random
 import subprocess
@@ -101,6 +102,19 @@ def test_it_runs_on_a_bare_python_and_leaves_no_trace(machine, python):
 def test_a_killed_wrapper_leaves_no_files_either(machine):
     machine.run(kit.pack(machine.job("kill -9 $(cut -d' ' -f4 /proc/$PPID/stat); sleep 60")))
     assert machine.summary.signal == "SIGKILL"
+    wait_for(lambda: not list(machine.tmp.iterdir()) and not machine.shell.processes())
+
+
+def test_a_wrapper_that_outlasts_all_its_limits_is_ended_by_the_machine(machine):
+    job = machine.job("sleep 50; echo $((6 * 7)) is reached")
+    packed = kit.pack(job)
+    orders = json.loads(packed.files["plan.json"])
+    assert orders["backstop"] == job.time_limit + kit.stop_seconds(job)
+    packed.files["plan.json"] = json.dumps(orders | {"backstop": 2}).encode()
+
+    machine.run(packed)
+
+    assert "42 is reached" not in machine.output
     wait_for(lambda: not list(machine.tmp.iterdir()) and not machine.shell.processes())
 
 
@@ -209,6 +223,7 @@ def test_a_record_with_a_gap_is_reported_and_not_used(machine):
 
 def test_the_working_directory_goes_as_git_would_see_it(tmp_path):
     files = {".gitignore": "\ufeff*.log\r\n/top\r\nbuild/\r\n", "sub/.gitignore": "!keep.log"}
+    files["sub/.gitignore"] += "\nbin\\\n!\n[z-a]"  # none of which is a pattern
     sent = [*files, "a é.py", "sub/top", "sub/keep.log", "sub/build"]
     for name in [*sent, "x.log", "top", "build/x", "sub/y.log", ".git/HEAD", "__pycache__/x"]:
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -222,6 +237,14 @@ def test_the_working_directory_goes_as_git_would_see_it(tmp_path):
     assert members["link"].read_bytes() == b"sub/top"
     with_inputs = kit.list_working_dir(tmp_path, inputs=["build/", "*.log"])
     assert with_inputs.keys() - members.keys() == {"build/x", "x.log"}
+
+
+def test_zipping_stops_at_its_limit(tmp_path):
+    members = {"a": random.Random(1).randbytes(1 << 20), "never reached": tmp_path / "absent"}
+    with pytest.raises(OverflowError):
+        kit.make_zip(members, 1000)
+    with pytest.raises(Refusal, match="absent"):
+        kit.make_zip(members)
 
 
 def test_a_working_directory_that_is_absent_or_too_large_is_refused(tmp_path):

@@ -190,6 +190,7 @@ def test_the_dry_run_shows_the_request(offline):
     assert package["working_dir"] == [".rayignore", "release_tests.yaml"]
     assert job["entrypoint"] == "exec sh .job-wrapper/start.sh"
     assert job["runtime_env"]["pip"]["packages"] == ["numpy==2.0"]
+    assert job["runtime_env"]["config"]["setup_timeout_seconds"] == 30 * 60 + 60
     variables = job["runtime_env"]["env_vars"]
     assert (variables["A"], variables["API_TOKEN"]) == ("1", "***")
     assert int(variables["RAY_JOB_STOP_WAIT_TIME_S"]) > 60

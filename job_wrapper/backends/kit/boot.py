@@ -31,9 +31,13 @@ def main(kit: Path, refusal_start: str) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
     scratch = janitor = None
     try:
+        orders = json.loads((kit / "plan.json").read_bytes())
+        # Ray has no time limit. Should we hang, the kernel ends us, and the keeper the workload.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(orders["backstop"])
         scratch = _make_scratch()
         janitor = _start_janitor(scratch)
-        orders = _prepare(kit, scratch)
+        _prepare(orders, kit, scratch)
         from job_wrapper.backends.kit import remote
 
         return remote.run(orders, scratch)
@@ -65,8 +69,7 @@ def _start_janitor(scratch: Path) -> "subprocess.Popen[bytes]":
     )
 
 
-def _prepare(kit: Path, scratch: Path) -> dict[str, Any]:
-    orders: dict[str, Any] = json.loads((kit / "plan.json").read_bytes())
+def _prepare(orders: dict[str, Any], kit: Path, scratch: Path) -> None:
     _unpack(kit / "wrapper.zip", scratch / "code")
     sys.path[0] = str(scratch / "code")
     _load_psutil(scratch / "code")
@@ -75,7 +78,6 @@ def _prepare(kit: Path, scratch: Path) -> dict[str, Any]:
     if orders["plan"]["working_dir"] is None:
         _unpack(kit / "work.zip", scratch / "work")
         orders["plan"]["working_dir"] = str(scratch / "work")
-    return orders
 
 
 def _unpack(archive: Path, into: Path) -> None:

@@ -65,11 +65,13 @@ def pack(
     with_sdk: bool = True,
     home: str | None = None,
     log_record_limit: int = LOG_RECORD_BYTES,
+    most_work_bytes: float = math.inf,
 ) -> Kit:
     """Raises Refusal. It reads files and changes nothing, so `render` may call it.
 
     `working_dir` is where the platform puts the test's folder, which may be `.`. Without it, the
     folder travels as work.zip, less what .gitignore lists, and is removed after the run.
+    As soon as that is larger than `most_work_bytes`, OverflowError is raised.
 
     Without `with_sdk`, a job that uploads to a bucket needs the SDK on the machine. A job whose
     plan has been stripped of its `destinations` needs none: the runner uploads what comes back.
@@ -110,6 +112,7 @@ def pack(
         "secrets": list(secrets),
         "carried_variables": carried,
         "carried_commands": carried_commands,
+        "backstop": _backstop(job),
         "sdk": sdk,
         "home": home,
         "log_record_limit": min(log_record_limit, marks.MOST_RECORD_BYTES),
@@ -124,7 +127,7 @@ def pack(
         files["sdk.zip"] = archives.sdk_zip(sdk)
     if working_dir is None:
         members = list_working_dir(plan.working_dir or ".", inputs=job.test.inputs)
-        files["work.zip"] = archives.make_zip(members)
+        files["work.zip"] = archives.make_zip(members, most_work_bytes)
     return Kit(files, secrets)
 
 
@@ -142,6 +145,13 @@ def split_variables(job: Job) -> tuple[dict[str, str], dict[str, str]]:
         )
     }
     return {name: value for name, value in job.variables.items() if name not in secret}, secret
+
+
+def _backstop(job: Job) -> int:
+    """For `signal.alarm`, where 0 is never. A runner that is still there stops the job first."""
+    if job.time_limit is None:
+        return 0
+    return min(math.ceil(job.time_limit) + stop_seconds(job), 2**31 - 1)
 
 
 def _masker_for(job: Job) -> Masker:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -84,7 +85,7 @@ def _walk(
     for name in ignore_files:
         if (folder / name).is_file():
             lines = (folder / name).read_text("utf-8-sig", errors="replace").splitlines()
-            rules = [(folder, GitIgnoreSpec.from_lines(lines)), *rules]
+            rules = [(folder, GitIgnoreSpec.from_lines(filter(_is_a_pattern, lines))), *rules]
     for path in sorted(folder.iterdir()):
         if path.name in _NEVER_SENT or _is_ignored(path, rules):
             continue
@@ -92,6 +93,15 @@ def _walk(
             yield path
         elif path.is_dir() and (real := path.resolve()) not in closed:
             yield from _walk(path, ignore_files, rules, closed | {real})
+
+
+def _is_a_pattern(line: str) -> bool:
+    """Git passes over a line that can match nothing, such as one that ends in a backslash."""
+    try:
+        GitIgnoreSpec.from_lines([line])
+    except (ValueError, re.error):
+        return False
+    return True
 
 
 def _is_ignored(path: Path, rules: _Rules) -> bool:

@@ -85,7 +85,9 @@ class Dashboard:
             self._checked(answer)
 
     def open_log(self, job_id: str, node_id: str) -> requests.Response:
-        query = {"submission_id": job_id, "node_id": node_id, "lines": "-1", "timeout": "600"}
+        # Given a submission_id instead, Ray 2.61 reads every job that it has ever run to find it.
+        name = f"job-driver-{job_id}.log"
+        query = {"filename": name, "node_id": node_id, "lines": "-1", "timeout": "600"}
         return self._checked(self._ask("GET", "/api/v0/logs/file", params=query, stream=True))
 
     def _ask(
