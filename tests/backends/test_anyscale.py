@@ -67,7 +67,7 @@ def verdicts(user):
 def start_and_hold_the_last_request(user):
     user.write_suite("sleep 100")
     held = user.target.control(mishaps={CREATE: ["hold"]})["held"]
-    started = user.start_test()
+    started = user.start_test(env={"TMPDIR": user.shell.root})
     wait_for(lambda: user.target.control()["held"] > held, 90)
     return started
 
@@ -168,6 +168,7 @@ def test_cancel_finds_a_job_whose_id_was_never_saved_and_reports_an_outage(user)
     started.wait()
     user.target.control(release=True, mishaps={"/production_jobs/": ["outage"]})
     wait_for(user.target.live_jobs)
+    assert list(user.shell.root.rglob("start.sh"))
 
     failed = user("cancel", user.folder.name)
     assert failed.code == 19
@@ -176,6 +177,7 @@ def test_cancel_finds_a_job_whose_id_was_never_saved_and_reports_an_outage(user)
 
     assert user("cancel", user.folder.name).code == 0
     wait_for(lambda: not user.target.live_jobs())
+    assert not list(user.shell.root.rglob("start.sh")), "the staged working directory was left"
 
 
 def test_a_submit_that_fails_while_it_announces_the_job_has_made_one(user):

@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import tempfile
 import threading
 import time
 from concurrent.futures import Future
@@ -16,6 +15,7 @@ from job_wrapper.backends.contract import Backend, Fault, Handle, Job, JobState,
 from job_wrapper.backends.images import ImageBuilder
 from job_wrapper.backends.ray.nodes import wait_for_nodes
 from job_wrapper.errors import Refusal
+from job_wrapper.record.home import folder_of
 from job_wrapper.record.verdict import Code
 from job_wrapper.suite import Test
 from job_wrapper.wrapper.plan import Step
@@ -39,7 +39,6 @@ class AnyscaleBackend(Backend):
         self._client: Api | None = None
         self._submission: Submission | None = None
         self._submitting: Future[str] | None = None
-        self._staged: Path | None = None
         self._id: str | None = None
         self._job_run: str | None = None
         self._last_error = ""
@@ -70,7 +69,7 @@ class AnyscaleBackend(Backend):
             if not (may_have_made_a_job(self._submitting) and self._find(handle)):
                 raise Fault(str(fault), Code.SUBMISSION) from None
         self._submission = None
-        self._remove_staged()
+        shutil.rmtree(_staging(handle), ignore_errors=True)
         return handle | {"id": self._id, "url": f"{handle['host']}/jobs/{self._id}"}
 
     def status(self, handle: Handle) -> JobStatus:
@@ -111,7 +110,7 @@ class AnyscaleBackend(Backend):
 
     def cleanup(self, handle: Handle) -> None:
         """An ended job stays in the console for people to see."""
-        self._remove_staged()
+        shutil.rmtree(_staging(handle), ignore_errors=True)
         if self._ended_at is None:  # a submit that failed may have come through by now
             self._terminate(handle)
 
@@ -119,8 +118,7 @@ class AnyscaleBackend(Backend):
         submission = self._submission_of(job)
         wanted = submission.image
         image = self._builder.provide(wanted, job.test.folder, self.note) if wanted else None
-        self._staged = self._staged or Path(tempfile.mkdtemp(prefix="job-wrapper-anyscale-"))
-        config = submission.stage(self._staged, image)
+        config = submission.stage(_staging(handle) / "working_dir", image)
         if self._cancelled.is_set():
             raise Refusal("the job was cancelled before it was sent", Code.SUBMISSION)
 
@@ -161,6 +159,7 @@ class AnyscaleBackend(Backend):
         self._submission = self._submission or Submission(job)
         return self._submission
 
-    def _remove_staged(self) -> None:
-        if self._staged:
-            shutil.rmtree(self._staged, ignore_errors=True)
+
+def _staging(handle: Handle) -> Path:
+    """In the run's folder, so that whoever takes over from a killed submit can remove it."""
+    return folder_of(handle["run_id"]) / ".staging"
