@@ -129,8 +129,9 @@ def test_one_failed_instance_fails_the_run(user):
     assert "algo-2: failed" in ran.stdout
 
 
-def test_an_interrupted_spot_job_is_infrastructure_and_does_not_run_twice(user, aws):
-    user.write_suite("set +x; echo begun; sleep 100", section(spot=True))
+def test_an_interrupted_job_is_infrastructure_and_does_not_run_twice(user, aws):
+    # Not only a spot job: SageMaker also starts one again after it has repaired a GPU.
+    user.write_suite("set +x; echo begun; sleep 100")
     started = user.start_test()
     user.wait_for_output(started, "\nbegun\n")
     job = aws.job_of(user.folder.name)
@@ -206,14 +207,28 @@ def test_a_job_that_cannot_start_is_infrastructure_in_awss_words(
 
 
 def test_a_role_that_sagemaker_cannot_see_yet_is_waited_for(user, aws):
-    aws.mishaps = {"CreateTrainingJob": [Rejected(400, "ValidationException", "Could not assume")]}
-    aws.fate = "CapacityError: none"
+    unseen = Rejected(400, "ValidationException", "Error message from S3: Access Denied")
+    denied = Rejected(400, "AccessDeniedException", "assumed-role/ci may not iam:PassRole")
+    aws.mishaps = {"CreateTrainingJob": [unseen, denied]}
     user.write_suite("true", section(role=None, create_role=True))
 
     ran = user.test()
 
     assert "Waiting for SageMaker to see the role." in ran.stdout
+    assert ran.code == 12, output_of(ran)
+    assert "iam:PassRole" in ran.summary["reason"]
+
+
+def test_a_roles_name_finds_its_path_and_a_long_grace_is_warned_of(user, aws):
+    aws.iam.create_role(RoleName="console", Path="/service-role/", AssumeRolePolicyDocument="{}")
+    aws.fate = "CapacityError: none"
+    user.write_suite("true", section(role="console"), grace="3m")
+
+    ran = user.test()
+
     assert ran.code == 13, output_of(ran)
+    assert aws.job_of(user.folder.name).request["RoleArn"].endswith("role/service-role/console")
+    assert "Warning: run.grace is 3m, but a job that SageMaker stops" in ran.stdout
 
 
 def test_a_cancel_during_the_build_starts_no_job(user, aws, podman):

@@ -6,6 +6,7 @@ import tarfile
 from types import SimpleNamespace
 
 import pytest
+from botocore.exceptions import ClientError
 
 from job_wrapper.backends import Job, JobState
 from job_wrapper.backends.sagemaker import SageMakerBackend, downloads
@@ -61,6 +62,16 @@ def test_no_time_limit_means_the_longest_that_sagemaker_has(render):
 )
 def test_any_tests_name_makes_a_legal_jobs_name(render, name, start):
     assert render(name)["CreateTrainingJob"]["TrainingJobName"] == start + RUN_ID
+
+
+@pytest.mark.parametrize(
+    ("region", "partition"),
+    [("cn-north-1", "aws-cn"), ("eusc-de-east-1", "aws-eusc"), ("zz-new-1", "aws")],
+)
+def test_an_arn_names_its_regions_partition(render, region, partition):
+    shown = render(region=region, role="trainer", image=IMAGE.replace("eu-west-1", region))
+
+    assert shown["CreateTrainingJob"]["RoleArn"].startswith(f"arn:{partition}:iam::")
 
 
 def test_a_made_role_is_named_for_what_it_reaches(render):
@@ -171,31 +182,48 @@ def test_records_stay_in_s3_until_they_are_in_the_runs_folder(tmp_path, monkeypa
     assert storage.records(RUN_ID) in removed
 
 
-def test_the_log_has_no_gap_after_an_empty_page_or_a_failed_call():
-    def page(token, *texts):
-        events = [{"timestamp": 1, "message": text} for text in texts]
-        return {"events": events, "nextForwardToken": token}
+def page(token, *texts):
+    events = [{"timestamp": 1, "message": text} for text in texts]
+    return {"events": events, "nextForwardToken": token}
 
-    pages = {
-        ("job/algo-1-9", None): [page("a")],
-        ("job/algo-1-9", "a"): [page("b", "one")],
-        ("job/algo-1-9", "b"): [page("b")],
-        ("job/algo-2-9", None): [None, page("c", "two")],
-    }
+
+def cloudwatch(pages):
+    """`pages` has the answers, in turn, for each stream and token."""
 
     def get_log_events(logStreamName, nextToken=None, **_):
-        if not (answer := pages[logStreamName, nextToken].pop(0)):
-            raise ConnectionError
+        if isinstance(answer := pages[logStreamName, nextToken].pop(0), Exception):
+            raise answer
         return answer
 
     listing = [{"logStreams": [{"logStreamName": name} for name, _ in pages]}]
     paginator = SimpleNamespace(paginate=lambda **_: listing)
-    logs = SimpleNamespace(get_log_events=get_log_events, get_paginator=lambda _: paginator)
-    streams = Streams("job", RUN_ID, 2)
+    return SimpleNamespace(get_log_events=get_log_events, get_paginator=lambda _: paginator)
+
+
+def test_the_log_has_no_gap_after_an_empty_page_or_a_failed_call():
+    pages = {
+        ("job/algo-1-9", None): [page("a")],
+        ("job/algo-1-9", "a"): [page("b", "one")],
+        ("job/algo-1-9", "b"): [page("b")],
+        ("job/algo-2-9", None): [ConnectionError(), page("c", "two")],
+    }
+    logs, streams = cloudwatch(pages), Streams("job", RUN_ID, 2)
 
     with pytest.raises(ConnectionError):
         streams.read(logs)
     assert streams.read(logs) == b"[algo-1] one\n[algo-2] two\n"
+
+
+def test_the_log_goes_on_after_its_token_has_expired():
+    expired = ClientError({"Error": {"Code": "InvalidParameterException"}}, "GetLogEvents")
+    pages = {
+        ("job/algo-1-9", None): [page("old", "one", "two"), page("new", "one")],
+        ("job/algo-1-9", "old"): [expired],
+        ("job/algo-1-9", "new"): [page("newer", "two", "three")],
+    }
+    logs, streams = cloudwatch(pages), Streams("job", RUN_ID, 1)
+
+    assert [streams.read(logs), streams.read(logs)] == [b"one\ntwo\n", b"three\n"]
 
 
 def test_an_archive_is_unpacked_only_into_its_folder(tmp_path):

@@ -1,7 +1,9 @@
 """boto3's clients, and what their errors mean for a run."""
 
 import contextlib
+import functools
 import os
+import re
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +12,7 @@ import boto3
 from boto3.exceptions import Boto3Error
 from botocore import exceptions
 from botocore.config import Config
+from botocore.loaders import create_loader
 from urllib3.exceptions import HTTPError
 
 from job_wrapper.backends.contract import Fault
@@ -58,8 +61,12 @@ def default_region() -> str:
     return region
 
 
-def partition_of(region: str) -> str:
-    return "aws-cn" if region.startswith("cn-") else "aws-us-gov" if "-gov-" in region else "aws"
+@functools.cache
+def partition_of(region: str) -> dict[str, Any]:
+    """Its `name`, as in an ARN, and its `dnsSuffix`. Like botocore, we fall back on the first."""
+    known = create_loader().load_data("partitions")["partitions"]
+    found = next((each for each in known if re.match(each["regionRegex"], region)), known[0])
+    return dict(found["outputs"])
 
 
 class Aws:

@@ -1,6 +1,7 @@
 """The wrapper on each instance of a training job."""
 
 import json
+import re
 import tempfile
 import threading
 import time
@@ -17,19 +18,22 @@ from job_wrapper.backends.sagemaker.logs import Streams
 from job_wrapper.backends.sagemaker.payload import Payload, launch_files, pack_kit, read_payload
 from job_wrapper.backends.sagemaker.places import UNKNOWN_ACCOUNT, Places, Storage, job_name
 from job_wrapper.backends.sagemaker.request import build_request, state_name
-from job_wrapper.backends.sagemaker.role import ensure_role, policy_for
+from job_wrapper.backends.sagemaker.role import ensure_role, find_role, policy_for
 from job_wrapper.backends.sagemaker.status import read_status
 from job_wrapper.backends.sagemaker.storage import ABSENT, Bucket
 from job_wrapper.errors import Refusal
 from job_wrapper.record import folder as names
 from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.summary import Summary
+from job_wrapper.record.verdict import Code
 from job_wrapper.suite.image import ImageBuild
 from job_wrapper.suite.sagemaker import SageMaker
+from job_wrapper.units import format_duration
 
 _DOWNLOADS = ("output", "model", "state")
 _ROLE_SPREADS_SECONDS = 60
 _LOG_LAGS_SECONDS = 5
+_STOP_SECONDS = 120  # from SIGTERM to SIGKILL; there is no setting for it
 
 
 class SageMakerBackend(Backend):
@@ -78,9 +82,16 @@ class SageMakerBackend(Backend):
         # Preparing again would empty the state under a job whose answer was merely lost.
         if not (self._may_have_job and self._describe(handle)):
             self._create(handle, self._prepare(job, handle), _places(job).section.create_role)
+        self._payload = None  # it holds the whole working directory
+        if job.plan.grace > _STOP_SECONDS:
+            self.note(
+                f"Warning: run.grace is {format_duration(job.plan.grace)}, but a job that "
+                f"SageMaker stops is killed within {_STOP_SECONDS} s, so that grace applies only "
+                "when the test passes a limit of its own."
+            )
         region = handle["region"]
         console = f"https://{region}.console.aws.amazon.com/sagemaker/home?region={region}"
-        is_public = partition_of(region) == "aws"
+        is_public = partition_of(region)["name"] == "aws"
         return handle | ({"url": f"{console}#/jobs/{handle['name']}"} if is_public else {})
 
     def status(self, handle: Handle) -> JobStatus:
@@ -179,7 +190,7 @@ class SageMakerBackend(Backend):
             with explained("store the job's secrets"), unless("ResourceExistsException"):
                 secrets = aws.client("secretsmanager")
                 secrets.create_secret(Name=handle["secret"], SecretString=json.dumps(kit.secrets))
-        return build_request(job, places, payload, image)
+        return build_request(job, places, payload, image) | {"RoleArn": find_role(aws, places)}
 
     def _create(self, handle: Handle, request: dict[str, Any], role_may_be_new: bool) -> None:
         give_up = time.monotonic() + _ROLE_SPREADS_SECONDS * role_may_be_new
@@ -190,7 +201,7 @@ class SageMakerBackend(Backend):
                     self._aws(handle).client("sagemaker").create_training_job(**request)
                 return
             except Refusal as refusal:
-                if "assume" not in str(refusal).lower() or time.monotonic() > give_up:
+                if not _is_about_the_jobs_role(refusal) or time.monotonic() > give_up:
                     raise
             self.note("Waiting for SageMaker to see the role.")
             self._cancelled.wait(3)
@@ -257,6 +268,12 @@ class SageMakerBackend(Backend):
             self._account = self._account or aws.account()
         storage = Storage.of(handle["storage"], aws.region, self._account)
         return Bucket(aws, storage, self._cancelled)
+
+
+def _is_about_the_jobs_role(refusal: Refusal) -> bool:
+    """Its trust or its policy. A denial of the caller's names an assumed role too, and is SETUP."""
+    is_invalid = refusal.exit_code == Code.CONFIGURATION
+    return is_invalid and bool(re.search("assume|access denied", str(refusal), re.IGNORECASE))
 
 
 def _places(job: Job, account: str = "") -> Places:

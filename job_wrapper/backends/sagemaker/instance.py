@@ -39,13 +39,11 @@ def _prepare(launch: Path, scratch: Path) -> Path:
     plan["working_dir"] = str(_copy_code(scratch / "code", orders["executables"]))
     (kit / "plan.json").write_text(json.dumps(kit_orders))
 
-    if orders["secret"] or orders["is_spot"]:
-        aws = _session(launch, scratch / "sdk", orders["region"])
-        if orders["is_spot"]:
-            _run_only_once(aws.client("s3"), plan["destinations"]["root"])
-        if orders["secret"]:
-            answer = aws.client("secretsmanager").get_secret_value(SecretId=orders["secret"])
-            os.environ.update(json.loads(answer["SecretString"]))
+    aws = _session(launch, scratch / "sdk", orders["region"])
+    _run_only_once(aws.client("s3"), plan["destinations"]["root"])
+    if orders["secret"]:
+        answer = aws.client("secretsmanager").get_secret_value(SecretId=orders["secret"])
+        os.environ.update(json.loads(answer["SecretString"]))
     os.environ.update(_variables(cluster, orders["inputs"]))
     return kit
 
@@ -74,7 +72,7 @@ def _session(launch: Path, folder: Path, region: str) -> Any:
 
 
 def _run_only_once(s3: Any, records: str) -> None:
-    """SageMaker restarts an interrupted job and cannot be told not to. Retries are the runner's."""
+    """SageMaker restarts a job after a spot interruption or a GPU's repair. Retries are ours."""
     bucket, _, key = f"{records}/started".removeprefix("s3://").partition("/")
     if s3.list_objects_v2(Bucket=bucket, Prefix=key).get("Contents"):
         sys.exit("job-wrapper: this job was interrupted, and a run does not start twice.")

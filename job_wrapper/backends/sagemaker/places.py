@@ -14,7 +14,7 @@ from uploaders import Location, parse_uri
 # What a dry run shows, since finding the real one takes a request.
 UNKNOWN_ACCOUNT = "0" * 12
 ECR_IMAGE = re.compile(
-    r"(?P<host>(?P<account>\d{12})\.dkr\.ecr(?:-fips)?\.(?P<region>[a-z0-9-]+)\.[a-z0-9.]+)"
+    r"(?P<host>(?P<account>\d{12})\.dkr\.ecr(?:-fips)?\.(?P<region>[a-z0-9-]+)\.[a-z0-9.-]+)"
     r"/(?P<repository>[^:@]+)(?:[:@].+)?"
 )
 _LONGEST_JOB_NAME = 63
@@ -78,7 +78,7 @@ class Places:
         if isinstance(given, ImageBuild):
             given = given.repository or "job-wrapper"
             if not re.match(r"[^/]*[.:][^/]*/", given):
-                domain = "amazonaws.com.cn" if self.region.startswith("cn-") else "amazonaws.com"
+                domain = partition_of(self.region)["dnsSuffix"]
                 given = f"{self.account}.dkr.ecr.{self.region}.{domain}/{given}"
         if not given:
             raise bad("`sagemaker.image` is missing: name an image in ECR, or a `dockerfile`")
@@ -112,6 +112,7 @@ class Places:
         return given if ":" in given else self.arn("iam", f"role/{self.role_name}", region="")
 
     def secret_name(self, run_id: str) -> str:
+        """Ask for it by name or whole ARN: its end looks like the suffix that an ARN gains."""
         return f"job-wrapper/{self.role_name.replace(',', '.')}/{run_id}"
 
     def arn(
@@ -119,7 +120,7 @@ class Places:
     ) -> str:
         region = self.region if region is None else region
         account = self.account if account is None else account
-        return f"arn:{partition_of(self.region)}:{service}:{region}:{account}:{name}"
+        return f"arn:{partition_of(self.region)['name']}:{service}:{region}:{account}:{name}"
 
 
 def job_name(test_name: str, run_id: str) -> str:

@@ -12,7 +12,7 @@ from job_wrapper.backends.sagemaker.places import Places, job_name
 from job_wrapper.record.home import path_segment
 
 _LONGEST_RUN = 28 * 24 * 3600
-_SHORTEST_PENDING = 7200
+_SHORTEST_PENDING = 7200  # in boto3 1.36; 1.45 takes 1800
 
 
 def state_name(job: Job) -> str | None:

@@ -1,11 +1,14 @@
-"""A role that reaches only what a test names."""
+"""The job's role: the one that a test names, or one that reaches only what the test needs."""
 
+import contextlib
 import json
 from typing import Any
 
+from job_wrapper.backends.contract import Fault
 from job_wrapper.backends.sagemaker.aws import Aws, explained, unless
 from job_wrapper.backends.sagemaker.logs import LOG_GROUP
 from job_wrapper.backends.sagemaker.places import Places
+from job_wrapper.errors import Refusal
 
 _PULL = ["ecr:BatchCheckLayerAvailability", "ecr:BatchGetImage", "ecr:GetDownloadUrlForLayer"]
 _WRITE = ["s3:PutObject", "s3:PutObjectAcl", "s3:DeleteObject", "s3:AbortMultipartUpload"]
@@ -52,6 +55,15 @@ def policy_for(places: Places) -> dict[str, Any]:
         *([(_JOIN_VPC, ["*"])] if places.section.subnets else []),
     ]
     return _document([{"Action": actions, "Resource": resources} for actions, resources in grants])
+
+
+def find_role(aws: Aws, places: Places) -> str:
+    """The ARN. A name leaves out the path, and the console puts roles under /service-role/."""
+    if places.section.role == places.role_name:
+        # Without IAM's word we suppose that it has none, and SageMaker says if that is wrong.
+        with contextlib.suppress(Fault, Refusal), explained("find the role"):
+            return str(aws.client("iam").get_role(RoleName=places.role_name)["Role"]["Arn"])
+    return places.role_arn
 
 
 def ensure_role(aws: Aws, places: Places) -> bool:
