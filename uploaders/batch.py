@@ -1,10 +1,12 @@
 """Tasks done in parallel, with retries.
 
-Each try has a thread of its own, so a hung one can be left behind without costing a slot.
+There is a thread for each try under way, so a hung one can be left behind without costing a slot.
+An executor would not do: the interpreter joins its threads at exit.
 """
 
 import heapq
 import os
+import queue
 import threading
 import time
 from collections import Counter, deque
@@ -52,19 +54,22 @@ class Batch:
         # Unlike _running, this holds the tries that were given up but have not returned.
         self._alive: set[Attempt] = set()
         self._writes_to_await: dict[str, list[Attempt]] = {}
+        self._threads = 0
+        # None tells a thread to end.
+        self._launched: queue.SimpleQueue[Attempt | None] = queue.SimpleQueue()
 
     def run(self) -> None:
         """Block until every task has ended or the batch is abandoned."""
         for index in self._tasks:
             self._enqueue(index)
-        with self._changed:
-            while self._unfinished:
-                while self._pausing and self._pausing[0][0] <= time.monotonic():
-                    self._enqueue(heapq.heappop(self._pausing)[1])
-                self._fill_slots()
-                next_retry = self._pausing[0][0] - time.monotonic() if self._pausing else 1.0
-                self._changed.wait(min(next_retry, _STALL_CHECK_SECONDS))
-                self._give_up_stalled()
+        try:
+            with self._changed:
+                while self._unfinished:
+                    self._advance()
+        finally:
+            self.abandon()
+            for _ in range(self._threads):
+                self._launched.put(None)
 
     def is_busy(self) -> bool:
         with self._changed:
@@ -95,6 +100,14 @@ class Batch:
                 self._finish(index, StoreError(DROPPED))
             self._changed.notify()
 
+    def _advance(self) -> None:
+        while self._pausing and self._pausing[0][0] <= time.monotonic():
+            self._enqueue(heapq.heappop(self._pausing)[1])
+        self._fill_slots()
+        next_retry = self._pausing[0][0] - time.monotonic() if self._pausing else 1.0
+        self._changed.wait(min(next_retry, _STALL_CHECK_SECONDS))
+        self._give_up_stalled()
+
     def _enqueue(self, index: int) -> None:
         (self._large if _size(self._tasks[index]) > SMALL_BYTES else self._small).append(index)
 
@@ -112,7 +125,14 @@ class Batch:
         attempt = Attempt(index, self._tried[index], is_large, is_urgent=not self.background)
         self._running[index] = attempt
         self._alive.add(attempt)
-        threading.Thread(target=self._try, args=(attempt,), daemon=True).start()
+        self._launched.put(attempt)
+        if self._threads < len(self._alive):
+            self._threads += 1
+            threading.Thread(target=self._work, daemon=True).start()
+
+    def _work(self) -> None:
+        while attempt := self._launched.get():
+            self._try(attempt)
 
     def _try(self, attempt: Attempt) -> None:
         task = self._tasks[attempt.index]

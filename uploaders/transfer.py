@@ -72,10 +72,7 @@ def _performer() -> Callable[[list[Task]], list[list[str]]]:
                 batch.abandon()
 
         batch = Batch(dict(enumerate(tasks)), stores, report, tries=_TRIES)
-        try:
-            batch.run()
-        finally:
-            batch.abandon()
+        batch.run()
         if failures:
             raise failures[0]
         return [listings[index] for index in range(len(tasks))]
