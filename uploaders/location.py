@@ -39,7 +39,7 @@ def parse_uri(text: str) -> Location:
     """Keys are literal text, less any trailing slash. Raises ValueError, naming the cause."""
     scheme, separator, rest = text.partition("://")
     # First, because later messages quote the text. A secret key may itself hold a slash.
-    if re.match(r"[^/]*@|[^/]*:.*@" if separator else r"[^/]*:.*@", rest or text, re.DOTALL):
+    if re.match(r"[^/]*@|[^/:]*:.*@" if separator else r"[^/:]*:.*@", rest or text, re.DOTALL):
         raise ValueError(
             "a store URI must not hold credentials (user:password@); set them in the environment"
         )

@@ -1,6 +1,7 @@
 """Retries, deadlines and ordering, against stores that misbehave."""
 
 import contextlib
+import http.server
 import math
 import queue
 import threading
@@ -10,7 +11,7 @@ import pytest
 
 from support.machine import wait_for
 from support.stores import faulty_proxy
-from uploaders import StoreError, Task, put
+from uploaders import StoreError, Task, get, put
 from uploaders.attempt import Attempt
 from uploaders.files import Source
 
@@ -27,6 +28,36 @@ def behind_proxy(new_courier):
             return new_courier(dict.fromkeys(store.env, url))
 
         yield start
+
+
+@pytest.fixture
+def scripted(use_environment):
+    """Have `answer(request)` stand in for both clouds, where a proxy's faults are too coarse."""
+    with contextlib.ExitStack() as stack:
+
+        def start(answer):
+            methods = dict.fromkeys(["do_GET", "do_PUT", "do_POST"], answer)
+            handler = type("Handler", (http.server.BaseHTTPRequestHandler,), methods)
+            server = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler))
+            threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+            stack.callback(server.shutdown)
+            url = f"http://127.0.0.1:{server.server_port}"
+            use_environment(AWS_ENDPOINT_URL=url, STORAGE_EMULATOR_HOST=url)
+
+        yield start
+
+
+def read_body(request):
+    return request.rfile.read(int(request.headers.get("Content-Length", 0)))
+
+
+def reply(request, status, body=b"", headers=()):
+    """With no length, so that closing the connection ends the body."""
+    request.send_response(status)
+    for name, value in dict(headers).items():
+        request.send_header(name, value)
+    request.end_headers()
+    request.wfile.write(body)
 
 
 def in_turn(*faults):
@@ -49,6 +80,61 @@ def test_passing_faults_are_retried(store, behind_proxy, within, faults):
     assert result.error is None
     assert retries == [task] * len(faults)
     assert store.read("a") == b"a"
+
+
+def test_throttling_that_comes_with_status_400_is_retried(scripted, tmp_path):
+    answers = [(400, b"<Error><Code>ThrottlingException</Code></Error>"), (200, b"")]
+    scripted(lambda request: (read_body(request), reply(request, *answers.pop(0))))
+    (tmp_path / "a").write_text("a")
+    put(tmp_path / "a", "s3://bucket/a")
+    assert answers == []
+
+
+def test_only_a_body_of_some_size_waits_for_the_stores_consent(scripted, tmp_path):
+    expects = {}
+
+    def answer(request):
+        expects[len(read_body(request))] = request.headers["Expect"]
+        reply(request, 200)
+
+    scripted(answer)
+    for size in (10, MIB):
+        (tmp_path / str(size)).write_bytes(bytes(size))
+    put(tmp_path, "s3://bucket")
+    assert expects == {10: None, MIB: "100-continue"}
+
+
+def test_a_download_from_google_that_ends_early_is_retried(scripted, tmp_path):
+    bodies = [b"1234", b"123456789"]
+    headers = {"x-goog-hash": "crc32c=4waSgw==", "x-goog-stored-content-length": "9"}
+
+    def answer(request):
+        is_download = "alt=media" in request.path
+        reply(request, 200, bodies.pop(0) if is_download else b"{}", headers)
+
+    scripted(answer)
+    get("gs://bucket/a", tmp_path / "a")
+    assert (tmp_path / "a").read_bytes() == b"123456789"
+
+
+def test_a_slow_link_to_google_is_not_taken_for_a_silent_one(scripted, monkeypatch, tmp_path):
+    monkeypatch.setattr("uploaders.stores.gcs.SOCKET_TIMEOUT_SECONDS", 2)
+    sizes = []
+
+    def answer(request):
+        if request.command == "PUT":
+            time.sleep(2.5)
+            sizes.append(len(read_body(request)))
+            reply(request, 403)
+        else:
+            read_body(request)
+            reply(request, 200, b"{}", {"Location": f"http://{request.headers['Host']}/session"})
+
+    scripted(answer)
+    (tmp_path / "a").write_bytes(bytes(16 * MIB))
+    with pytest.raises(StoreError, match="access denied"):
+        put(tmp_path / "a", "gs://bucket/a")
+    assert sizes[0] == 16 * MIB
 
 
 @both_clouds

@@ -38,6 +38,7 @@ def test_child_of_a_prefix_with_a_trailing_slash(prefix):
         ("s3://bucket/a\nb", "control character"),
         ("s3://bucket/" + "é" * 513, "too long"),
         ("file:///" + "a" * 256, "too long"),
+        pytest.param("s3://" + ":" * 10**6, "illegal bucket", id="colons, in linear time"),
         ("s3://bucket/\udcff", "not valid UTF-8"),
     ],
 )

@@ -1,5 +1,6 @@
 """One module for each scheme, loaded on first use, behind one contract."""
 
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -9,11 +10,11 @@ from uploaders.attempt import Attempt
 from uploaders.errors import StoreError
 from uploaders.files import Sink, Source, open_sink, open_source
 from uploaders.location import Location, parse_uri
-from uploaders.stores.causes import explain_general
+from uploaders.stores.causes import AccessDeniedError, explain_general
 from uploaders.tasks import Task
 
 # Looking for credentials takes seconds when there are none: not once for every file, then.
-_REMEMBER_FAILURE_SECONDS = 5.0
+_REOPEN_SECONDS = 5.0
 
 
 class Store(Protocol):
@@ -33,12 +34,12 @@ class Store(Protocol):
 
 
 class Stores:
-    """Opens each store once, and turns whatever goes wrong into a StoreError."""
+    """Keeps each store open, and turns whatever goes wrong into a StoreError."""
 
     def __init__(self) -> None:
         self._locks = {scheme: threading.Lock() for scheme in ("file", "s3", "gs")}
-        self._opened: dict[str, Store] = {}
-        self._failures: dict[str, tuple[float, StoreError]] = {}
+        # For each scheme: when it was opened, and what came of that.
+        self._opened: dict[str, tuple[float, Store | StoreError]] = {}
 
     def perform(self, task: Task, attempt: Attempt) -> list[str]:
         try:
@@ -47,28 +48,29 @@ class Stores:
             raise StoreError(str(error)) from None
         store = self._open(location.scheme)
         try:
-            return _perform(store, task, location, attempt)
-        except StoreError:
-            raise
-        except Exception as error:
-            failure = store.explain(error, location, task.action)
-            if task.action == "delete" and failure.missing:
-                return []
-            raise failure from error
+            return _perform_explained(store, task, location, attempt)
+        except AccessDeniedError as error:
+            refusal = error
+        # An SDK reads a credentials file once. Since then, hours ago perhaps, a prepare command
+        # may have written one, or an agent may have renewed it.
+        if (reopened := self._open(location.scheme, refused=store)) is store:
+            raise refusal
+        # Outside the handler, where the refusal would be taken for the cause of any new error.
+        return _perform_explained(reopened, task, location, attempt)
 
-    def _open(self, scheme: str) -> Store:
+    def _open(self, scheme: str, refused: Store | None = None) -> Store:
         with self._locks[scheme]:
-            if scheme not in self._opened:
-                until, failure = self._failures.get(scheme, (0.0, None))
-                if failure and time.monotonic() < until:
-                    raise failure
+            opened_at, store = self._opened.get(scheme, (-math.inf, StoreError("not yet open")))
+            is_of_use = store is not refused and not isinstance(store, StoreError)
+            if not is_of_use and time.monotonic() - opened_at >= _REOPEN_SECONDS:
                 try:
-                    self._opened[scheme] = _connect(scheme)
+                    store = _connect(scheme)
                 except Exception as error:
-                    failure = explain_general(error)
-                    self._failures[scheme] = (time.monotonic() + _REMEMBER_FAILURE_SECONDS, failure)
-                    raise failure from None
-            return self._opened[scheme]
+                    store = refused or explain_general(error)
+                self._opened[scheme] = time.monotonic(), store
+            if isinstance(store, StoreError):
+                raise store.with_traceback(None)
+            return store
 
 
 def _connect(scheme: str) -> Store:
@@ -83,6 +85,18 @@ def _connect(scheme: str) -> Store:
     from uploaders.stores.local import LocalStore
 
     return LocalStore()
+
+
+def _perform_explained(store: Store, task: Task, location: Location, attempt: Attempt) -> list[str]:
+    try:
+        return _perform(store, task, location, attempt)
+    except StoreError:
+        raise
+    except Exception as error:
+        failure = store.explain(error, location, task.action)
+        if task.action == "delete" and failure.missing:
+            return []
+        raise failure from error
 
 
 def _perform(store: Store, task: Task, location: Location, attempt: Attempt) -> list[str]:

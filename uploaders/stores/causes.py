@@ -11,6 +11,10 @@ _DISK_FULL = {errno.ENOSPC, errno.EDQUOT}
 _PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EMFILE, errno.ENFILE}
 
 
+class AccessDeniedError(StoreError):
+    """The store refused our credentials, or what we asked with them."""
+
+
 def no_such_object(location: Location) -> StoreError:
     return StoreError(f"no such object: {location}", missing=True)
 
@@ -22,7 +26,7 @@ def no_such_bucket(location: Location) -> StoreError:
 def explain_status(status: int, detail: str, location: Location) -> StoreError:
     detail = " ".join(detail.split())[:300]
     if status in (401, 403):
-        return StoreError(f"access denied to {location} (HTTP {status}: {detail})")
+        return AccessDeniedError(f"access denied to {location} (HTTP {status}: {detail})")
     retryable = status in (408, 429) or (status >= 500 and status not in (501, 507))
     return StoreError(f"the store answered HTTP {status} ({detail})", retryable=retryable)
 

@@ -21,6 +21,8 @@ from uploaders.stores import causes
 # The SDK holds a whole chunk in memory, and its default is 100 MiB.
 _CHUNK_BYTES = 16 * 1024 * 1024
 _ONE_TRY = {"retry": None, "timeout": SOCKET_TIMEOUT_SECONDS}
+# The SDK raises the built-in ConnectionError for a download that ends early.
+_NETWORK_ERRORS = (requests.RequestException, TransportError, HTTPError, ConnectionError)
 
 
 class GcsStore:
@@ -38,7 +40,9 @@ class GcsStore:
         blob = self._blob(location)
         blob.chunk_size = _CHUNK_BYTES
         blob.content_type = content_type(location.key)
-        blob.upload_from_file(source, size=source.size, **_ONE_TRY)
+        # The SDK hands a whole chunk to the socket, and the first limit covers sending all of it.
+        timeout = max(attempt.patience(), SOCKET_TIMEOUT_SECONDS), SOCKET_TIMEOUT_SECONDS
+        blob.upload_from_file(source, size=source.size, retry=None, timeout=timeout)
 
     def get(self, location: Location, sink: Sink) -> None:
         self._blob(location).download_to_file(sink, **_ONE_TRY)
@@ -61,18 +65,16 @@ class GcsStore:
             requests.delete(session, timeout=SOCKET_TIMEOUT_SECONDS)
 
     def explain(self, error: Exception, location: Location, action: str) -> StoreError:
-        if isinstance(error, GoogleAPICallError):
-            return _explain_answer(error.response, location, action)
-        if isinstance(error, InvalidResponse):
+        if isinstance(error, GoogleAPICallError | InvalidResponse):
             return _explain_answer(error.response, location, action)
         if isinstance(error, DataCorruption):
             return StoreError(f"wrong checksum: {location} was damaged on the way", retryable=True)
         if isinstance(error, RefreshError):
-            return StoreError(
+            return causes.AccessDeniedError(
                 f"access denied: Google refused the credentials ({error.args[0]})",
                 retryable=error.retryable,
             )
-        if isinstance(error, requests.RequestException | TransportError | HTTPError):
+        if isinstance(error, _NETWORK_ERRORS):
             return causes.explain_network(error, self._client.api_endpoint, "REQUESTS_CA_BUNDLE")
         return causes.explain_general(error)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import boto3
 from botocore import exceptions
+from botocore.awsrequest import AWSPreparedRequest
 from botocore.config import Config
 from urllib3.exceptions import HTTPError
 
@@ -22,17 +23,23 @@ _PART_BYTES = 8 * 1024 * 1024
 _MAX_PARTS = 10_000
 _PARALLEL_PARTS = 10
 _PART_TRIES = 4
+# Few enough to fit a socket's buffer, so that a store's early refusal cannot break the pipe.
+_UNANNOUNCED_BYTES = 32 * 1024
 
 _WRONG_KEY = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "ExpiredToken"}
 # These come with a 4xx status, or with 200 when a multipart upload fails at its end.
 _RETRYABLE = {
     "BadDigest",
+    "BandwidthLimitExceeded",
     "IncompleteBody",
     "InternalError",
     "NoSuchUpload",
     "OperationAborted",
+    "PriorRequestNotComplete",
     "RequestTimeout",
     "SlowDown",
+    "Throttling",
+    "ThrottlingException",
     "XAmzContentChecksumMismatch",
     "XAmzContentSHA256Mismatch",
 }
@@ -59,10 +66,12 @@ class S3Store:
         config = Config(
             connect_timeout=SOCKET_TIMEOUT_SECONDS,
             read_timeout=SOCKET_TIMEOUT_SECONDS,
+            # A redirect to the bucket's region is still followed, and is not counted as a try.
             retries={"mode": "standard", "total_max_attempts": 1},
             max_pool_connections=64,
         )
         self._client: Any = session.client("s3", config=config)
+        self._client.meta.events.register("before-send.s3.PutObject", _send_small_body_at_once)
         settings: Any = self._client.meta.config
         # boto3 adds a CRC32 to each part unasked, but S3 wants that declared at the start.
         checksummed = settings.request_checksum_calculation == "when_supported"
@@ -162,6 +171,14 @@ class S3Store:
                 return {"PartNumber": number, **receipt}
 
 
+def _send_small_body_at_once(request: AWSPreparedRequest, **_: object) -> None:
+    """botocore awaits a "100 Continue" before any body: a round trip, and a fifth of its CPU."""
+    headers: Any = request.headers
+    size = headers.get("X-Amz-Decoded-Content-Length") or headers.get("Content-Length")
+    if size and int(size) <= _UNANNOUNCED_BYTES:
+        headers.pop("Expect", None)  # It is not among the signed headers.
+
+
 def _new_object(location: Location) -> dict[str, str]:
     return {
         "Bucket": location.bucket,
@@ -180,7 +197,7 @@ def _explain_answer(error: exceptions.ClientError, location: Location) -> StoreE
     if code == "NoSuchKey":
         return causes.no_such_object(location)
     if code in _WRONG_KEY:
-        return StoreError(
+        return causes.AccessDeniedError(
             f"access denied: wrong or expired key ({code}); check the credentials in "
             "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_SESSION_TOKEN, or the profile"
         )
