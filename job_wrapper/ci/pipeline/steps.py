@@ -89,11 +89,11 @@ def _step(test: Test, arguments: list[str], options: StepOptions, warn: Warn) ->
     step["commands"] = step_commands(arguments, template.get("commands", []))
     step["artifact_paths"] = [*ARTIFACT_PATHS, *template.get("artifact_paths", [])]
     if retries:
-        # Each rule has a count of its own, so these causes share one.
+        # Each rule has a count of its own, so the causes share one. A job that Buildkite timed out
+        # may have their statuses too, and would only time out again. The first match applies.
         causes = [int(Code.RETRY_DUE), _AGENT_LOST, _AGENT_STOPPED]
-        # An agent that is stopped signals us, and we exit 143 as on any cancel, not 255.
-        rules: list[Step] = [{"exit_status": causes}, {"signal_reason": "agent_stop"}]
-        automatic = [rule | {"limit": retries} for rule in rules]
+        timed_out = {"signal_reason": "cancel", "limit": 0}
+        automatic = [timed_out, {"exit_status": causes, "limit": retries}]
         step["retry"] = template.get("retry", {}) | {"automatic": automatic}
     if not test.stable:
         step["soft_fail"] = True
