@@ -28,10 +28,12 @@ def _problems(test: Test, environ: Mapping[str, str], rendered: set[Path]) -> It
     if isinstance(test.env, str) and not find_env_file(test.source.file.parent, test.env):
         yield f"there is no {test.env}.env, so `env: {test.env}` sets no variables"
     try:
-        test.env_file_variables()
+        variables = test.env_file_variables()
     except SuiteError as error:
         yield from map(str, error.faults)
         return
+    for name in (name for name, value in variables.items() if " #" in value):
+        yield f"in {test.env}.env, what follows ` #` is part of the value of {quoted(name)}"
     if not os.path.isdir(test.folder):
         yield f"the working directory {place(test.folder)} does not exist"
     elif (path := compute_file(test)) and path not in rendered:

@@ -70,7 +70,9 @@ def cluster_size(compute: Mapping[str, Any]) -> ClusterSize:
 
 def _how_many(worker: dict[str, Any]) -> Any:
     counts = map(worker.get, ("max_workers", "max_nodes", "min_workers", "min_nodes"))
-    return next((count for count in counts if count is not None), 1)
+    count = next((count for count in counts if count is not None), 1)
+    is_quoted_number = isinstance(count, str) and re.fullmatch(r"[0-9]{1,9}", count)
+    return int(count) if is_quoted_number else count
 
 
 def instance_size(name: str) -> ClusterSize:

@@ -1,8 +1,8 @@
 """Rendering a Jinja2 template within bounds.
 
-Jinja2's sandbox bounds neither time nor memory. A template that only looks values up is rendered
-here. One that could loop or grow is rendered by this file as a child process under limits, which
-is why it imports nothing of ours.
+Jinja2's sandbox bounds neither time nor memory. A short template that only looks values up is
+rendered here. Any other is rendered by this file as a child process under limits, which is why it
+imports nothing of ours.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ LONGEST_OUTPUT = 1 << 20
 MOST_CPU_SECONDS = 3
 _MOST_SECONDS = 30
 _MOST_MEMORY = 512 << 20
+_LONGEST_HERE = 64 << 10  # compiling takes up to 500 bytes for each of a template's
 _LOOKUPS = (
     *(nodes.Output, nodes.TemplateData, nodes.Const, nodes.Name, nodes.Getitem, nodes.Getattr),
     *(nodes.If, nodes.CondExpr, nodes.Compare, nodes.Operand, nodes.And, nodes.Or, nodes.Not),
@@ -48,6 +49,8 @@ def _sandbox(strict: bool) -> ImmutableSandboxedEnvironment:
 
 @functools.lru_cache(maxsize=256)
 def _compile_if_bounded(text: str, strict: bool) -> Template | None:
+    if len(text) > _LONGEST_HERE:
+        return None
     sandbox = _sandbox(strict)
     # Compiling evaluates constants such as 9 ** 9 ** 9; parsing does not.
     tree = sandbox.parse(text)
@@ -70,6 +73,8 @@ def _output(template: Template, values: Mapping[str, object]) -> str:
 def _cause(error: Exception) -> str:
     if isinstance(error, TemplateSyntaxError):
         return f"line {error.lineno}: {error.message}"
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
     return "it needs too much memory" if isinstance(error, MemoryError) else str(error)[:300]
 
 

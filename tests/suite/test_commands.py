@@ -106,6 +106,12 @@ def test_validate_warns_once_of_each_ignored_key_and_each_bad_file(shell, suite)
     assert folder.endswith("the working directory gone does not exist")
 
 
+def test_validate_warns_that_a_comment_is_part_of_a_variable(shell, suite):
+    (shell.dir / "staging.env").write_text("REGION=eu-west-1  # checked\n")
+    suite.write_text("- {name: a, env: staging, run: {script: x}}")
+    assert "part of the value of 'REGION'" in shell("validate").stderr
+
+
 def test_the_published_schema_is_the_generated_one(shell):
     published = json.loads((DOCS / "suite.schema.json").read_text())
     mend = "run `job-wrapper validate --schema > docs/suite.schema.json`"

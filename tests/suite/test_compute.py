@@ -49,6 +49,7 @@ def test_a_template_may_loop(render):
             marks=pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps it"),
         ),
         ("a: 1\nb: café".encode("cp1252"), r"save it as UTF-8 \(line 2\)"),
+        pytest.param("a: {{ " + "(" * 9999 + " }}", "nested too deeply", id="deep"),
         ("a: [", "not valid YAML"),
         ("a: " + "[" * 100, "levels deep"),
         ("- a", "must be a mapping"),
@@ -83,7 +84,7 @@ def test_an_instances_size_follows_from_its_name(instance, cpus, gpus):
 
 def test_workers_count_by_their_maximum_else_their_minimum_else_once():
     node = {"instance_type": "g4dn.xlarge"}
-    counts = [{"min_workers": 1, "max_workers": 10}, {"min_nodes": 3}, {}, {"max_workers": 0}]
+    counts = [{"min_workers": 1, "max_workers": 10}, {"min_nodes": "3"}, {}, {"max_workers": 0}]
     compute = {"head_node_type": node, "worker_node_types": [node | count for count in counts]}
     assert cluster_size(compute) == ClusterSize(60, 15)
     assert cluster_size({}) == ClusterSize(None, None)
