@@ -23,7 +23,7 @@ from job_wrapper.wrapper.signals import Deadline
 
 _LONGEST_LINE = 64 << 10
 _PATIENCE_SECONDS = 300  # with a slow reader
-_SECONDS_FOR_LAST_LINES = 0.3
+_SECONDS_FOR_LAST_LINES = 0.2
 
 
 class Screen:

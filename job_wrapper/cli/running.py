@@ -27,13 +27,14 @@ from job_wrapper.runner.diagnosis import Review, review
 from job_wrapper.runner.hindsight import sync_test
 from job_wrapper.runner.orders import Order, Result, Settings, exit_code
 from job_wrapper.runner.retries import run_test
-from job_wrapper.runner.scheduler import REPORT_BY, run_all
+from job_wrapper.runner.scheduler import run_all
 from job_wrapper.runner.session import Session
 from job_wrapper.runner.stages.preview import render_order
 from job_wrapper.units import parse_duration
 
 _SYNC_SECONDS = 15
 _REVIEW_SECONDS = 2
+_LEAST_PRINTING_SECONDS = 0.4
 
 
 def add_running_flags(parser: Parser) -> None:
@@ -159,10 +160,9 @@ def _report(
     for problem in (*_write_junit(reviews, options), *report_to_ci(reviews, session)):
         screen.say(f"job-wrapper: {problem}")
     print_report(screen, reviews, as_json=options.json)
-    # A console takes another 0.1 s over our own lines when its time is up.
-    overtime = REPORT_BY - 0.15
+    soonest = time.monotonic() + _LEAST_PRINTING_SECONDS
     screen.finish(
-        summary_lines(reviews), lambda: time.monotonic() + session.at_most(math.inf) + overtime
+        summary_lines(reviews), lambda: max(soonest, time.monotonic() + session.at_most(math.inf))
     )
 
 

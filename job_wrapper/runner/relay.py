@@ -65,9 +65,7 @@ class Relay:
 
     def _take_if_ours(self, match: re.Match[bytes]) -> bytes:
         # A workload may print a look-alike: a wrapper of its own, or an old log.
-        with contextlib.suppress(ValueError, TypeError):
-            summary = Summary.from_json(match[1])
-            if summary.run_id == self._run_id and summary.outcome:
-                self.summary = summary
-                return b""
+        if summary := marks.summary_in(match[0], self._run_id):
+            self.summary = summary
+            return b""
         return match[0]

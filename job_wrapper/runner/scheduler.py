@@ -14,9 +14,9 @@ from job_wrapper.runner.session import Session
 from job_wrapper.wrapper.signals import Signals
 
 # A wrapper ends within 7.5 s of a cancel, and Buildkite's agent 3 kills us after 9. These count
-# from the first, and leave the rest for this process to exit.
+# from the first. The report keeps to the clock itself, and is abandoned only if it hangs.
 _VERDICTS_BY = 0.7
-REPORT_BY = 1.1
+_REPORT_BY = 2.5
 
 Task = Callable[[], None]
 
@@ -55,7 +55,7 @@ def run_all(tasks: Sequence[Task], jobs: int, session: Session, report: Task | N
 
     wait_for([work] * min(jobs, len(tasks)), _VERDICTS_BY)
     if report:
-        wait_for([report], REPORT_BY)
+        wait_for([report], _REPORT_BY)
 
 
 def _call(worker: Task, done: list[BaseException | None], signals: Signals) -> None:

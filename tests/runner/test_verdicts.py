@@ -255,6 +255,14 @@ def test_parallel_jobs_keep_their_own_annotations_and_a_refusal_is_told(shell, s
     assert len(set((shell.dir / "contexts").read_text().split())) == 2
 
 
+def test_an_annotation_fits_however_many_limits_are_broken(shell, suite):
+    results = {f"{'m' * 100}{number}": 2 for number in range(10_000)}
+    (shell.dir / "made.json").write_text(json.dumps(results))
+    suite(one={"run": {"script": "cp made.json $TEST_OUTPUT_JSON"}, "expect": {"m*": {"max": 1}}})
+    assert shell("test", env=in_buildkite(shell, "cat >body")).code == 41
+    assert "9950 more broken limit(s)" in (shell.dir / "body").read_text()
+
+
 def test_in_buildkite_logs_are_grouped_and_failures_annotated_as_text(shell, suite):
     env = in_buildkite(shell, 'echo "$@" >call; cat >body')
     printed = r"--- not a group\n\x1b[1m+++\tnor this\n```\n<script>\0\x1b[31m"
