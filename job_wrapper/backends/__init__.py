@@ -20,7 +20,7 @@ _BUILT_IN = {
 
 
 def find_backend(name: str) -> type[Backend]:
-    known = _BUILT_IN if name in _BUILT_IN else _from_other_packages() | _BUILT_IN
+    known = _BUILT_IN if name in _BUILT_IN else known_backends()
     if name not in known:
         names = ", ".join(sorted(known))
         raise Refusal(f"there is no back end {name!r}; there are: {names}", Code.COMMAND_LINE)
@@ -36,7 +36,7 @@ def load_class(reference: str, failure: str) -> Any:
         raise Refusal(f"{failure}: {error}", Code.SETUP) from None
 
 
-def _from_other_packages() -> dict[str, str]:
+def known_backends() -> dict[str, str]:
     from importlib.metadata import entry_points
 
-    return {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)}
+    return {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)} | _BUILT_IN

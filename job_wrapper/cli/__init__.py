@@ -43,6 +43,8 @@ def main() -> int:
     if "_ARGCOMPLETE" in os.environ:
         importlib.import_module("job_wrapper.cli.completion").complete()
     name, *arguments = sys.argv[1:] or ["--help"]
+    if name == "help":
+        name, arguments = (arguments[0] if arguments else "--help"), ["--help"]
     if name in ("-h", "--help", "--version"):
         print(f"job-wrapper {__version__}" if name == "--version" else _help())
         return 0 if sys.argv[1:] else 2

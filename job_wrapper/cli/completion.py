@@ -41,9 +41,9 @@ def complete() -> NoReturn:
 def _complete_command(parser: Parser) -> None:
     Parser.intercept = None
     for action in parser._actions:
-        completer = {"RUN": _run_ids, "NAME": _test_names}.get(str(action.metavar))
-        if completer and not action.option_strings:
-            vars(action)["completer"] = completer
+        kind = str(action.metavar or action.dest).upper()
+        if kind in _COMPLETERS:
+            vars(action)["completer"] = _COMPLETERS[kind]
     CompletionFinder()(parser, always_complete_options=False)
 
 
@@ -59,4 +59,27 @@ def _test_names(parsed_args: argparse.Namespace, **_: object) -> list[str]:
         suite = load_suite(getattr(parsed_args, "suite", None) or [DEFAULT_SUITE])
     except Refusal:
         return []
-    return [test.name for test in suite.tests]
+    typed = os.environ.get("COMP_LINE", "").split(" ")[:-1]
+    return [test.name for test in suite.tests if test.name not in typed]
+
+
+def _frequencies(**_: object) -> tuple[str, ...]:
+    from job_wrapper.suite import FREQUENCIES
+
+    return FREQUENCIES
+
+
+def _backends(**_: object) -> list[str]:
+    from job_wrapper.backends import known_backends
+
+    return list(known_backends())
+
+
+_COMPLETERS: dict[str, object] = {
+    "RUN": _run_ids,
+    "A": _run_ids,
+    "B": _run_ids,
+    "NAME": _test_names,
+    "FREQUENCY": _frequencies,
+    "BACKEND": _backends,
+}

@@ -20,7 +20,7 @@ _RAYS_OBJECTS = ("results", "metrics", "output")
 def main(arguments: list[str]) -> NoReturn:
     signals = Signals()
     gc.disable()  # imports make no garbage, so collecting during them only costs time
-    plan = _plan(_parser().parse_args(arguments))
+    plan = _plan(_options(arguments))
     from job_wrapper.wrapper import job
 
     gc.freeze()
@@ -28,6 +28,17 @@ def main(arguments: list[str]) -> NoReturn:
 
     # A thread may be stuck writing to a reader that has stopped, so do not wait for any.
     os._exit(job.run(plan, signals))
+
+
+def _options(arguments: list[str]) -> argparse.Namespace:
+    parser = _parser()
+    options: argparse.Namespace
+    options, extra = parser.parse_known_args(arguments)
+    if extra:
+        is_flag = extra[0].startswith("--")
+        hint = "" if is_flag else "; put the whole command in quotes, as in 'python x.py'"
+        parser.error(f"unrecognized arguments: {' '.join(extra)}{hint}")
+    return options
 
 
 def _parser() -> Parser:

@@ -70,7 +70,7 @@ def _parser() -> Parser:
         action="append",
         default=[],
         type=_host_name,
-        metavar="NAME",
+        metavar="HOST",
         help="a name by which people reach this server; repeatable",
     )
     add(

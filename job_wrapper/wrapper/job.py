@@ -247,7 +247,8 @@ class _Job:
         """With the tree gone, nothing can change: complete the run's folder."""
         summary, recorder, sampler = self.summary, self.recorder, self.supervisor.sampler
         summary.finished_at = timestamp(time.time())
-        (self.log.info if summary.outcome is Outcome.SUCCESS else self.log.error)(summary.reason)
+        went_wrong = summary.outcome not in (Outcome.SUCCESS, Outcome.CANCELLED)
+        (self.log.error if went_wrong else self.log.info)(summary.reason)
         self.output.finish(self.signals.deadline(10, leaving=1.6))
         self.folder.release_space()
         if refused := self.output.log.refused:

@@ -19,6 +19,16 @@ def test_help_has_examples(shell, command):
     assert f"job-wrapper {command}" in shown.stdout.partition("examples:")[2]
 
 
+def test_help_is_a_word_too(shell):
+    assert shell("help").stdout == shell("--help").stdout
+    assert shell("help", "show").stdout == shell("show", "--help").stdout
+
+
+def test_an_unquoted_command_gets_a_hint(shell):
+    refused = shell.run("python", "benchmark.py")
+    assert (refused.code, "in quotes" in refused.stderr) == (2, True)
+
+
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [
@@ -26,6 +36,11 @@ def test_help_has_examples(shell, command):
         ("run true --id", ["--idle-timeout"]),
         ("show la", ["last"]),
         ("test --jobs 2 rea", ["reads", "ready"]),
+        ("test reads rea", ["ready"]),
+        ("test --backend r", ["ray"]),
+        ("list --frequency w", ["weekly"]),
+        ("runs --name rea", ["reads", "ready"]),
+        ("test --suite r", ["release_tests.yaml"]),
     ],
 )
 def test_completion_in_bash(shell, typed, offered):
