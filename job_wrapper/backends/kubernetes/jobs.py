@@ -17,7 +17,7 @@ from job_wrapper.backends.kubernetes.place import (
     name_for,
     settings_of,
 )
-from job_wrapper.backends.kubernetes.pod_spec import Cargo, image_of, pod_template
+from job_wrapper.backends.kubernetes.pod_spec import Cargo, image_of, pack_kit, pod_template
 from job_wrapper.errors import Refusal
 from job_wrapper.record.verdict import Code
 from job_wrapper.units import format_duration
@@ -44,7 +44,7 @@ class KubernetesBackend(Backend):
         self._pod: Object | None = None  # as it was last seen
         self._log: ContainerLog | None = None
         self._must_be_gone_by = math.inf
-        self._has_ended = self._is_log_owed = False
+        self._has_run = self._has_ended = self._is_log_owed = False
 
     def render(self, job: Job) -> dict[str, Any]:
         settings, cargo = settings_of(job), self._cargo(job)
@@ -77,6 +77,9 @@ class KubernetesBackend(Backend):
         pod, job = next(iter(place.pods()), None), place.api.get(place.job_path)
         self._pod = pod or self._pod
         status = self._status_of(place, job, pod) if pod else self._without_pod(place, job)
+        if pod and pod_state.has_started(pod_state.workload_of(pod)) and not self._has_run:
+            # Even if it ended between two polls: without its log, nothing else says that it ran.
+            self._has_run, status = True, JobStatus(JobState.RUNNING)
         self._has_ended = status.state is JobState.ENDED
         return status
 
@@ -127,7 +130,7 @@ class KubernetesBackend(Backend):
         place.api.delete(place.job_path)
 
     def _kit(self, job: Job) -> kits.Kit:
-        self._packed = self._packed or kits.pack(job, working_dir=settings_of(job).remote_dir)
+        self._packed = self._packed or pack_kit(job)
         return self._packed
 
     def _cargo(self, job: Job) -> Cargo:

@@ -1,6 +1,7 @@
 """The pod that runs a kit, and the Secrets that carry the kit and its variables there."""
 
 import base64
+import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -39,12 +40,6 @@ class Cargo:
     files: Mapping[str, bytes]
 
     def __post_init__(self) -> None:
-        if (size := sum(map(len, self.files.values()))) > MOST_KIT_BYTES:
-            raise bad(
-                f"the working_dir and the wrapper come to {format_size(size)} zipped, and at most "
-                f"{format_size(MOST_KIT_BYTES)} goes to a pod; list large files in .gitignore, or "
-                "put the folder in the image or a volume and set `kubernetes.remote_dir`"
-            )
         sizes = {name: len(os.fsencode(f"{name}={text}")) for name, text in self.variables.items()}
         for name, size in sizes.items():
             if not re.fullmatch(r"[A-Za-z_-][\w.-]{0,252}", name, re.ASCII):
@@ -89,6 +84,19 @@ class Cargo:
                 part = filled[-1][f"{name}.{number:03d}"] = content[offset : offset + room]
                 offset, number, room = offset + len(part), number + 1, room - len(part)
         return {f"{self.name}-kit-{index}": parts for index, parts in enumerate(filled)}
+
+
+def pack_kit(job: Job, **options: Any) -> kits.Kit:
+    with contextlib.suppress(OverflowError):
+        there = settings_of(job).remote_dir
+        kit = kits.pack(job, working_dir=there, most_work_bytes=MOST_KIT_BYTES, **options)
+        if sum(map(len, kit.files.values())) <= MOST_KIT_BYTES:
+            return kit
+    raise bad(
+        f"the working_dir and the wrapper, zipped, come to more than the "
+        f"{format_size(MOST_KIT_BYTES)} that goes to a pod; list large files in .gitignore, or "
+        "put the folder in the image or a volume and set `kubernetes.remote_dir`"
+    )
 
 
 def image_of(job: Job) -> Image:

@@ -11,7 +11,7 @@ from job_wrapper.backends import kit as kits
 from job_wrapper.backends.contract import bad
 from job_wrapper.backends.kubernetes.api import Object
 from job_wrapper.backends.kubernetes.place import labels_for, name_for, settings_of
-from job_wrapper.backends.kubernetes.pod_spec import Cargo, image_of, merged, pod_template
+from job_wrapper.backends.kubernetes.pod_spec import Cargo, image_of, merged, pack_kit, pod_template
 from job_wrapper.backends.services import Deployment
 from job_wrapper.suite import templates
 from job_wrapper.suite.faults import Findings, Unreadable, place
@@ -46,7 +46,7 @@ class Blueprint:
                 plan=replace(self._job.plan, destinations=Destinations()),
                 variables={**self._job.variables, "PORT": str(self.port)},
             )
-            self.kit = kits.pack(job, working_dir=settings_of(job).remote_dir, log_record_limit=0)
+            self.kit = pack_kit(job, log_record_limit=0)
             secret = self.kit.secrets
         self.cargo = Cargo(self.name, self._job.run_id, secret, self.kit.files if self.kit else {})
 
