@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -23,7 +24,7 @@ END = START + 100
 DAYS_BEFORE = END - 4 * 86_400
 MIB = 2**20
 NOTHING = dict.fromkeys(KEYS)
-EMPTY = {**{key: [] for key in KEYS}, "object_store_util_percent": None}
+EMPTY = {key: [] for key in KEYS}
 EMPTY_REPLY = b'{"status": "success", "data": {"resultType": "matrix", "result": []}}'
 STEADY = {
     'ray_node_cpu_utilization{ip="a"}': 50,
@@ -48,11 +49,29 @@ STEADY = {
     'ray_node_manager_unexpected_worker_failure_total{Type="t",Name="n",ip="a"}': 6,
     'ray_spill_manager_objects_bytes{State="Spilled"}': 900,
     'ray_spill_manager_objects_bytes{State="Restored"}': 7,
+    'ray_object_store_memory{Location="MMAP_SHM"}': 90,
+    'ray_object_store_memory{Location="SPILLED"}': 60,
+    'ray_resources{Name="object_store_memory",State="USED"}': 80,
+    'ray_resources{Name="object_store_memory",State="AVAILABLE"}': 20,
+    'ray_resources{Name="CPU",State="USED"}': 8,
 }
+SESSION = 'session_"ours"'
+SHARED_AT = END + 1000
+ONLY_OTHER_AT = END + 2000
+
+
+def in_session(name, session):
+    metric, _, labels = name.removesuffix("}").partition("{")
+    return f"{metric}{{SessionName={json.dumps(session)}{labels and ','}{labels}}}"
+
+
 HISTORY = {
     **{name: [(START - 10, number)] for name, number in STEADY.items()},
     'ray_node_cpu_count{ip="early"}': [(DAYS_BEFORE, 2)],
     'ray_memory_manager_worker_eviction_total{Type="Task",Name="train"}': [(END + 0.2, 1)],
+    'ray_node_cpu_count{SessionName="other"}': [(ONLY_OTHER_AT, 1)],
+    **{in_session(name, SESSION): [(SHARED_AT, number)] for name, number in STEADY.items()},
+    **{in_session(name, "other"): [(SHARED_AT, number + 1)] for name, number in STEADY.items()},
 }
 
 
@@ -67,6 +86,10 @@ def query(url, start=START, end=END, **options):
 
 def times(series):
     return [moment for moment, _ in series["values"]]
+
+
+def last_numbers(metrics):
+    return {key: sorted(float(s["values"][-1][1]) for s in metrics[key]) for key in metrics}
 
 
 @pytest.fixture(scope="module")
@@ -145,8 +168,7 @@ def test_every_known_key_is_computed_as_ray_computes_it(real):
 
     assert problems == []
     assert tuple(metrics) == KEYS
-    assert metrics.pop("object_store_util_percent") is None
-    assert {key: sorted(float(s["values"][-1][1]) for s in metrics[key]) for key in metrics} == {
+    assert last_numbers(metrics) == {
         "cpu_utilization": [4],
         "cpu_count": [8],
         "gpu_utilization": [0.25],
@@ -165,7 +187,39 @@ def test_every_known_key_is_computed_as_ray_computes_it(real):
         "worker_oom_kills": [1],
         "unexpected_worker_failures": [6],
         "spilled_bytes": [900],
+        "object_store_util_percent": [150],
     }
+
+
+def test_a_shared_server_gives_only_the_session_that_ray_names(real, tmp_path):
+    (tmp_path / "ray.py").write_text(f"""
+from types import SimpleNamespace
+def init(**options): pass
+def get_runtime_context(): return SimpleNamespace(get_session_name=lambda: {SESSION!r})
+""")
+    env = {"PATH": os.path.dirname(sys.executable), "PYTHONPATH": str(tmp_path)}
+
+    metrics, problems = query(real, start=SHARED_AT, end=SHARED_AT, env=env)
+
+    assert problems == []
+    assert last_numbers(metrics) == last_numbers(query(real)[0])
+    assert query(real, start=ONLY_OTHER_AT, end=ONLY_OTHER_AT, env=env) == (EMPTY, [])
+
+
+def test_a_shared_server_gives_all_sessions_and_a_warning_if_ray_names_none(real, tmp_path):
+    metrics, [problem] = query(real, start=SHARED_AT, end=SHARED_AT, env={"PATH": str(tmp_path)})
+
+    assert last_numbers(metrics)["cpu_count"] == [8, 9]
+    assert "holds 2 Ray sessions" in problem
+    assert "python could not be run" in problem
+
+
+def test_prometheus_own_explanation_is_passed_on(real, monkeypatch):
+    monkeypatch.setattr("job_wrapper.wrapper.prometheus_api._MAX_STEPS", 11_001)
+
+    _, [problem] = query(real, start=END - 11_001 * 15)
+
+    assert "HTTP 400 ('exceeded maximum resolution of 11,000 points" in problem
 
 
 def test_series_are_unchanged_and_their_points_count_back_from_the_end(real):
@@ -232,11 +286,13 @@ def test_a_refusal_is_one_problem_without_the_password_and_does_not_wait():
 
 @pytest.mark.parametrize("answer", [hang, drip])
 def test_the_deadline_holds_and_may_move(server, answer):
-    server.answer = answer
+    server.answer = lambda request: (Request.reply if len(server.requests) == 1 else answer)(
+        request
+    )
     far = time.monotonic() + 100
 
     metrics, [problem] = query_metrics(
-        server.url, START, END, lambda: 0 if len(server.requests) >= 18 else far
+        server.url, START, END, lambda: 0 if len(server.requests) > len(KEYS) else far
     )
 
     assert time.monotonic() < far - 80

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from job_wrapper.wrapper.ray_checks import failed_check, unsupported_checks
+from job_wrapper.wrapper.ray_checks import failed_check
 
 DEAD_NODES = "RAYTEST_FAIL_ON_DEAD_NODES"
 OOM_KILL = "RAYTEST_FAIL_ON_RAY_OOM_KILL"
@@ -70,7 +70,6 @@ def test_only_the_exact_value_1_switches_a_check_on(value):
     env = dict.fromkeys([DEAD_NODES, OOM_KILL, WORKER_FAILURE, SPILLING, WORKER_OOM], value)
 
     assert check(env, {}) is None
-    assert unsupported_checks(env) == []
 
 
 @pytest.mark.parametrize(("switch", "key"), SWITCHES_AND_KEYS)
@@ -117,12 +116,23 @@ def test_checks_run_in_rays_order(with_ray):
     assert check(env, {}) is None
 
 
-@pytest.mark.parametrize(("value", "count"), [("100", 1), ("0", 1), ("-1", 0), ("", 0)])
-def test_an_object_store_limit_is_reported_as_unchecked(value, count):
-    env = {OBJECT_STORE: value}
+@pytest.mark.parametrize(
+    ("limit", "result", "ending"),
+    [
+        ("100", [series("NaN", 100.5, 20)], "is 100 and Ray's object store reached 100.5%."),
+        ("0", [series(0), series(1)], "is 0 and Ray's object store reached 1%."),
+        ("100", None, "could not be read from Prometheus, so the check cannot pass."),
+        ("100", [series(100, "NaN")], None),
+        ("0", [series("NaN")], None),
+        ("0", [], None),
+        ("-1", None, None),
+        ("", None, None),
+    ],
+)
+def test_the_object_store_limit_judges_the_peak(limit, result, ending):
+    sentence = check({OBJECT_STORE: limit}, {"object_store_util_percent": result})
 
-    assert check(env, {}) is None
-    assert [s.split()[0] for s in unsupported_checks(env)] == [OBJECT_STORE] * count
+    assert sentence.endswith(ending) if ending else sentence is None
 
 
 @pytest.mark.parametrize("value", ["80%", "nan"])

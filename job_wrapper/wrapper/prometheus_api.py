@@ -1,0 +1,213 @@
+"""Range queries through Prometheus's HTTP API, under a deadline that may move."""
+
+import base64
+import http.client
+import json
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from typing import Any
+from urllib.parse import quote, unquote, urlencode, urlsplit
+
+_STEP_SECONDS = 15
+_MAX_STEPS = 11_000  # Prometheus refuses a query with more.
+_MAX_REPLY_MIB = 32
+_MAX_ERROR_BYTES = 4096
+_SILENCE_SECONDS = 30
+_RETRY_PAUSES_SECONDS = (0.2, 0.6)
+_POLL_SECONDS = 0.02
+
+
+class QueryError(Exception):
+    """Why there is no result, as a clause that holds no credentials."""
+
+
+class _TransientError(QueryError):
+    """A fault that another attempt may get past."""
+
+
+def time_grid(start: float, end: float) -> dict[str, int]:
+    # Prometheus evaluates at start, start + step and so on, and stops short of an end that is off
+    # that grid. Counting back from the end keeps a failure in the last seconds in view.
+    last = math.ceil(end)
+    seconds = max(0, last - math.ceil(start))
+    step = max(_STEP_SECONDS, math.ceil(seconds / _MAX_STEPS))
+    return {"start": last - seconds // step * step, "end": last, "step": step}
+
+
+class Server:
+    """Spoken to through http.client, which neither uses proxies nor follows redirects.
+
+    A cluster's Prometheus is not behind the proxy, and a redirect would carry credentials away.
+    """
+
+    def __init__(self, host: str, env: Mapping[str, str]) -> None:
+        headers = _extra_headers(env)
+        unusable = QueryError("its address is not like http[s]://[user:password@]host[:port]")
+        try:
+            url = urlsplit(host)
+            port = url.port
+        except ValueError:
+            raise unusable from None
+        # An @ after the host means that a password has an unescaped /, ? or #. Part of it would
+        # then be taken for the address, and printed.
+        misplaced_password = "@" in url.path + url.query + url.fragment
+        if url.scheme not in ("http", "https") or not url.hostname or misplaced_password:
+            raise unusable
+
+        self.address = f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
+        self._abandoned = threading.Event()
+        self._connection_type = (
+            http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+        )
+        self._hostname = url.hostname
+        self._port = port or self._connection_type.default_port
+        self._path = quote(url.path.rstrip("/"), safe="/%:") + "/api/v1/query_range"
+        self._headers = list(headers)
+        if url.username is not None and all(n.lower() != "authorization" for n, _ in headers):
+            login = unquote(f"{url.username}:{url.password or ''}").encode(errors="replace")
+            self._headers.append(("Authorization", f"Basic {base64.b64encode(login).decode()}"))
+
+    def close(self) -> None:
+        """Have the queries that were given up stop at their next step."""
+        self._abandoned.set()
+
+    def ask(
+        self, queries: Mapping[str, str], grid: Mapping[str, int], deadline: Callable[[], float]
+    ) -> dict[str, list[Any] | QueryError]:
+        """Ask in parallel. Each key gets its series, or the reason why there are none."""
+        late = QueryError("the time for collecting them ran out")
+        answers: dict[str, list[Any] | QueryError] = dict.fromkeys(queries, late)
+
+        def ask_one(key: str) -> None:
+            try:
+                answers[key] = self._query_range({"query": queries[key], **grid})
+            except QueryError as error:
+                answers[key] = error
+
+        # Not an executor: the interpreter joins its threads at exit, so silence would hold us.
+        threads = [threading.Thread(target=ask_one, args=(key,), daemon=True) for key in queries]
+        if time.monotonic() < deadline():
+            for thread in threads:
+                thread.start()
+        for thread in threads:
+            while thread.is_alive() and time.monotonic() < deadline():
+                thread.join(_POLL_SECONDS)
+        return answers.copy()
+
+    def _query_range(self, parameters: Mapping[str, object]) -> list[Any]:
+        target = f"{self._path}?{urlencode(parameters)}"
+        for pause in _RETRY_PAUSES_SECONDS:
+            try:
+                return _series_in(self._get(target))
+            except _TransientError:
+                if self._abandoned.wait(pause):
+                    raise
+        return _series_in(self._get(target))
+
+    def _get(self, target: str) -> bytearray:
+        try:
+            connection = self._connection_type(self._hostname, self._port, timeout=_SILENCE_SECONDS)
+            with closing(connection):
+                connection.putrequest("GET", target)
+                for name, value in self._headers:
+                    connection.putheader(name, value)
+                connection.endheaders()
+                with connection.getresponse() as response:
+                    _require_success(response)
+                    body = self._read_bounded(response.read1)
+                    # read1 takes a connection that closed early for the end of the body.
+                    if response.length:
+                        raise _TransientError("the connection broke")
+                    return body
+        except ConnectionRefusedError:
+            raise QueryError("the connection was refused") from None
+        except TimeoutError:
+            raise _TransientError(f"it was silent for {_SILENCE_SECONDS} s") from None
+        except (ConnectionError, http.client.IncompleteRead):
+            raise _TransientError("the connection broke") from None
+        except OSError as error:
+            raise QueryError(f"it cannot be reached ({error.strerror or error})") from None
+        except (http.client.HTTPException, ValueError) as error:
+            # The text of these may quote a header, and so a token.
+            raise QueryError(f"the exchange was not valid HTTP ({type(error).__name__})") from None
+
+    def _read_bounded(self, read: Callable[[int], bytes]) -> bytearray:
+        body = bytearray()
+        while chunk := read(1 << 16):
+            body += chunk
+            if len(body) > _MAX_REPLY_MIB << 20:
+                raise QueryError(f"the reply is larger than {_MAX_REPLY_MIB} MiB")
+            if self._abandoned.is_set():
+                raise QueryError("nobody waits for the reply any more")
+        return body
+
+
+def _require_success(response: http.client.HTTPResponse) -> None:
+    if (status := response.status) != 200:
+        error_type = _TransientError if status == 429 or status >= 500 else QueryError
+        raise error_type(f"it answered HTTP {status}{_explanation(response)}")
+
+
+def _explanation(response: http.client.HTTPResponse) -> str:
+    """Only Prometheus's own form of error is quoted: a proxy's page may repeat our headers."""
+    with suppress(ValueError, RecursionError, OSError, http.client.HTTPException):
+        match json.loads(response.read(_MAX_ERROR_BYTES)):
+            case {"status": "error", "errorType": str(), "error": str(message)}:
+                return f" ({message[:200]!r})"
+    return ""
+
+
+def _series_in(body: bytearray) -> list[Any]:
+    try:
+        # The parser keeps the GIL until it calls Python code. The hook lets the thread that
+        # watches the deadline run between one series and the next.
+        reply = json.loads(body, object_hook=lambda parsed: parsed)
+    except (ValueError, RecursionError):
+        raise QueryError("the reply is not JSON") from None
+    match reply:
+        case {"data": {"result": list(result)}} if all(map(_is_series, result)):
+            return result
+    raise QueryError("the reply is not the result of a range query")
+
+
+def _is_series(series: object) -> bool:
+    match series:
+        case {"metric": dict(labels), "values": list(samples)}:
+            return all(isinstance(label, str) for label in labels.values()) and all(
+                map(_is_sample, samples)
+            )
+    return False
+
+
+def _is_sample(sample: object) -> bool:
+    match sample:
+        case [int() | float() as moment, str(number)]:
+            try:
+                float(number)
+                return math.isfinite(moment)
+            except (ValueError, OverflowError):
+                return False
+    return False
+
+
+def _extra_headers(env: Mapping[str, str]) -> list[tuple[str, str]]:
+    try:
+        parsed = json.loads(env.get("RAY_PROMETHEUS_HEADERS") or "{}")
+    except ValueError:
+        parsed = None
+    pairs = [list(pair) for pair in parsed.items()] if isinstance(parsed, dict) else parsed
+    if not isinstance(pairs, list) or not all(map(_is_header, pairs)):
+        raise QueryError(
+            'RAY_PROMETHEUS_HEADERS must be JSON like {"Name": "value"} or [["Name", "value"]]'
+        )
+    return [(name, value) for name, value in pairs]
+
+
+def _is_header(pair: object) -> bool:
+    match pair:
+        case [str(name), str(value)]:
+            return bool(name) and (name + value).isascii() and (name + value).isprintable()
+    return False
