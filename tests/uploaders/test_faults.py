@@ -119,6 +119,7 @@ def test_a_download_from_google_that_ends_early_is_retried(scripted, tmp_path):
 
 def test_a_slow_link_to_google_is_not_taken_for_a_silent_one(scripted, monkeypatch, tmp_path):
     monkeypatch.setattr("uploaders.stores.gcs.SOCKET_TIMEOUT_SECONDS", 2)
+    monkeypatch.setattr("uploaders.stores.gcs._ONE_TRY", {"retry": None, "timeout": 2})
     sizes = []
 
     def answer(request):
