@@ -40,7 +40,13 @@ def _prepare(launch: Path, scratch: Path) -> Path:
     (kit / "plan.json").write_text(json.dumps(kit_orders))
 
     aws = _session(launch, scratch / "sdk", orders["region"])
-    _run_only_once(aws.client("s3"), plan["destinations"]["root"])
+    try:
+        _run_only_once(aws.client("s3"), plan["destinations"]["root"])
+    except Exception as error:
+        if orders["is_spot"]:
+            raise
+        # Other jobs seldom restart, and their record can come back through the log.
+        print(f"job-wrapper: a restart of this job would go unnoticed: {error}", file=sys.stderr)
     if orders["secret"]:
         answer = aws.client("secretsmanager").get_secret_value(SecretId=orders["secret"])
         os.environ.update(json.loads(answer["SecretString"]))

@@ -59,6 +59,7 @@ def launch_files(job: Job, places: Places, payload: Payload, kit: Kit) -> dict[s
     orders = {
         "region": places.region,
         "secret": places.secret_name(job.run_id) if kit.secrets else None,
+        "is_spot": places.section.spot,
         "inputs": [*places.section.named_inputs],
         "executables": payload.executables,
     }

@@ -68,14 +68,13 @@ def _render_stage(
 
 
 def _check_bodies(order: Order, name: str, earlier: list[Stage]) -> None:
-    # A local script may write it without declaring it.
-    if _is_an_output(name, earlier) or any(stage.names(name) for stage in earlier):
+    # A script may write it without declaring it.
+    if any(stage.script or stage.trigger for stage in earlier):
         return
     try:
         read_bodies(order.test.folder / name)
     except Refusal as refusal:
-        hint = ". If an earlier stage makes it, list it in that stage's `outputs`" * bool(earlier)
-        raise Refusal(f"{refusal}{hint}", Code.CONFIGURATION) from None
+        raise Refusal(str(refusal), Code.CONFIGURATION) from None
 
 
 def _is_an_output(path: str, earlier: list[Stage]) -> bool:
