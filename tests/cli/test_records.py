@@ -20,6 +20,12 @@ def files_in(folder):
     return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
+def test_a_name_that_the_locale_cannot_print(shell):
+    shell.run("true", "--name", "größe")
+    listed = shell("runs", env={"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"})
+    assert (listed.code, r"gr\xf6\xdfe" in listed.stdout) == (0, True)
+
+
 def test_an_empty_record_is_no_error(shell):
     assert shell("runs").stdout.startswith("No runs")
     for command in ("runs", "prune", "upload"):
