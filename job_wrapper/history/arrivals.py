@@ -5,19 +5,20 @@ leaves whole runs only, and the next one takes up the rest.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from job_wrapper.errors import Refusal
 from job_wrapper.history.index import Entry, Index, stamp_of
-from job_wrapper.history.runs import dig, listed, read_documents
+from job_wrapper.history.runs import Documents, dig, listed, read_documents
 from job_wrapper.history.twins import Twins
 from job_wrapper.record import folder as names
 from job_wrapper.record.files import replace_file
@@ -28,6 +29,10 @@ from job_wrapper.record.summary import Outcome
 _KINDS = ("summary", "results", "log", "bucket", "folder")
 # Each transaction rewrites a page of several indexes for every test that it touches.
 _RUNS_A_TRANSACTION = 5000
+# Making rows takes nearly twice as long between system calls as it does for many runs in a row.
+_RUNS_IN_A_ROW = 100
+
+_Change = tuple[str, int | None, Documents | None]  # a folder's name, stamp and content
 
 
 @dataclass
@@ -62,25 +67,24 @@ class Tally:
 def take_in(
     index: Index, arrivals: Iterable[Arrival], tally: Tally, label: str | None = None
 ) -> None:
-    entries: list[Entry] = []
-    twins = Twins(index)
+    """If this is interrupted, the next refresh indexes what was written."""
+    twins, entries = Twins(index), list[Entry]()
+    changes = (each for arrival in arrivals for each in _admit(index, twins, arrival, tally, label))
     try:
-        for arrival in arrivals:
-            try:
-                entries += _admit(index, twins, arrival, tally, label)
-            except OSError as error:
-                raise Refusal(f"cannot put {arrival.source} on record: {error}") from None
+        while some := list(itertools.islice(changes, _RUNS_IN_A_ROW)):
+            entries += itertools.starmap(Entry.of, some)
             if len(entries) >= _RUNS_A_TRANSACTION:
                 index.store(entries)
                 entries = []
-    finally:
-        if entries:
-            index.store(entries)
+    except OSError as error:
+        raise Refusal(f"cannot put a run on record: {error}") from None
+    if entries:
+        index.store(entries)
 
 
 def _admit(
     index: Index, twins: Twins, arrival: Arrival, tally: Tally, label: str | None
-) -> list[Entry]:
+) -> Iterator[_Change]:
     """If the run is on record under another id, the one that says more stays."""
     summary = arrival.documents[names.SUMMARY]
     twin_id = twins.find(summary) if arrival.is_rays else None
@@ -89,26 +93,25 @@ def _admit(
         twin = None
     if twin and not _says_more(arrival, label, twin):
         tally.known += 1
-        return []
-    entries = _save(index, arrival, tally, label, twin)
+        return
+    yield from _save(index, arrival, tally, label, twin)
     if arrival.is_rays:
         twins.add(summary)
     if twin and twin_id:
         # Without its summary a folder is no run, so a kill cannot leave half of one.
         (index.folder(twin_id) / names.SUMMARY).unlink(missing_ok=True)
         shutil.rmtree(index.folder(twin_id).path, ignore_errors=True)
-        entries.append(Entry(twin_id, None))
-    return entries
+        yield twin_id, None, None
 
 
 def _save(
     index: Index, arrival: Arrival, tally: Tally, label: str | None, twin: dict[str, Any] | None
-) -> list[Entry]:
+) -> Iterator[_Change]:
     path = f"{index.runs_path}/{arrival.run_id}"
     held = None if _create(path) else _held(path)
     if held and not _says_more(arrival, label, held):
         tally.known += 1
-        return []
+        return
     earlier = dig(held or twin, names.CONTEXT, "ingested")
     note = {
         "kind": arrival.kind,
@@ -122,7 +125,7 @@ def _save(
     _write(path, documents, arrival.files)
     tally.updated += bool(earlier)
     tally.added += not earlier
-    return [Entry.of(arrival.run_id, stamp_of(path), (held or {}) | documents)]
+    yield arrival.run_id, stamp_of(path), (held or {}) | documents
 
 
 def _create(path: str) -> bool:

@@ -9,8 +9,8 @@ from pathlib import Path
 from job_wrapper.errors import Refusal
 
 _WAIT_SECONDS = 60
-# For WITHOUT ROWID. Python 3.10 to 3.12 accept 3.7.15, and no query may need an extension such as
-# JSON, which is optional before 3.38, or more than 999 variables, the limit before 3.32.
+MOST_VARIABLES = 999  # in one statement, before SQLite 3.32
+# For WITHOUT ROWID. No query may use the JSON functions, which are optional before 3.38.
 _OLDEST_SQLITE = (3, 8, 2)
 
 # Step N takes a file from version N to N + 1. Released steps never change. To have every run read

@@ -11,7 +11,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TypeVar
 
-from job_wrapper.history.database import connect
+from job_wrapper.history.database import MOST_VARIABLES, connect
 from job_wrapper.history.runs import (
     COLUMNS,
     Documents,
@@ -48,8 +48,10 @@ class Entry:
 
     @classmethod
     def of(
-        cls, run_id: str, stamp: int | None, documents: Documents, uri: str | None = None
+        cls, run_id: str, stamp: int | None, documents: Documents | None, uri: str | None = None
     ) -> "Entry":
+        if documents is None:
+            return cls(run_id, stamp)
         summary, context = documents[names.SUMMARY], documents.get(names.CONTEXT)
         is_judged = documents.get(names.VERDICT) or not dig(context, "test")
         is_over = summary.get("outcome") and is_judged and not summary.get("undelivered")
@@ -108,12 +110,9 @@ class Index:
 
     def store(self, entries: Sequence[Entry]) -> None:
         newest = {entry.run_id: entry for entry in entries}
-        keys = [(run_id,) for run_id in newest]
         with self.writing() as database:
-            former = "SELECT name, NULL FROM runs WHERE run_id = ?"
-            database.executemany(f"INSERT OR REPLACE INTO overviews {former}", keys)
-            for table, key in (("runs", "run_id"), ("details", "run_id"), ("folders", "name")):
-                database.executemany(f"DELETE FROM {table} WHERE {key} = ?", keys)
+            for run_ids in batches(list(newest), MOST_VARIABLES):
+                _forget(database, run_ids)
             folders, runs, details = [], [], []
             for run_id, entry in newest.items():
                 if (stamp := stamp_of(f"{self.runs_path}/{run_id}")) is None:
@@ -147,6 +146,14 @@ class Index:
             return Entry.of(run_id, stamp if summary.outcome else None, read_documents(folder), uri)
         except (OSError, ValueError, TypeError, RecursionError):
             return Entry(run_id, stamp)
+
+
+def _forget(database: sqlite3.Connection, run_ids: Sequence[str]) -> None:
+    among = f"IN ({', '.join('?' * len(run_ids))})"
+    former = f"SELECT name, NULL FROM runs WHERE run_id {among}"
+    database.execute(f"INSERT OR REPLACE INTO overviews {former}", run_ids)
+    for table, key in (("runs", "run_id"), ("details", "run_id"), ("folders", "name")):
+        database.execute(f"DELETE FROM {table} WHERE {key} {among}", run_ids)
 
 
 def outdate_overview(database: sqlite3.Connection, name: str) -> None:
