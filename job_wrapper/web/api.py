@@ -35,10 +35,13 @@ Limit = Annotated[int, Query(ge=1, le=1000)]
 Cursor = Annotated[str | None, Query(description="The previous page's `next_cursor`")]
 Line = Annotated[int | None, Query(ge=1, description="The number of the first line wanted")]
 Search = Annotated[str, Query(max_length=200, description="Plain text, in any case")]
-_Moment = Annotated[str | None, Query(description="2024-05-31, or in UTC 2024-05-31T09:30:00Z")]
-_MOMENT = re.compile(
-    r"(\d{4}-\d\d-\d\d)(T(([01]\d|2[0-3])(:[0-5]\d(:[0-5]\d(\.\d+)?)?)?|24(:00){0,2})Z?)?", re.ASCII
-)
+_TIME = r"([01]\d|2[0-3])(:[0-5]\d(:[0-5]\d(\.\d+)?)?)?|24(:00){0,2}"
+_MOMENT = rf"^(\d\d\d\d-\d\d-\d\d)(T({_TIME})Z?)?$"
+_Moment = Annotated[
+    str | None,
+    # Only described here: `_moment` checks it, and gives a better cause than the pattern would.
+    Query(description="A date, or a time in UTC", json_schema_extra={"pattern": _MOMENT}),
+]
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ def _moment(parameter: str, text: str | None) -> str | None:
     if text is None:
         return None
     try:
-        if not (found := _MOMENT.fullmatch(text)):
+        if not (found := re.fullmatch(_MOMENT, text, re.ASCII)):
             raise ValueError("write 2024-05-31, or in UTC 2024-05-31T09:30:00Z")
         date.fromisoformat(found[1])
     except ValueError as error:

@@ -1,12 +1,12 @@
 """The server's routes, and how a refusal is told."""
 
+import os
 from http import HTTPStatus
 from typing import Annotated
 
 from fastapi import APIRouter, FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, StreamingResponse
-from fastapi.staticfiles import StaticFiles
+from fastapi.responses import FileResponse, HTMLResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 
 from job_wrapper import __version__
@@ -38,7 +38,6 @@ def build_app(source: Source, actions: Actions | None, token: str | None) -> Fas
     app.include_router(acting_routes(actions, token))
     app.include_router(monitoring_routes(source))
     app.include_router(_page_routes(pages), include_in_schema=False)
-    app.mount("/static", StaticFiles(directory=STATIC))
 
     def refuse(request: Request, error: Exception) -> Response:
         status, message = _explained(error)
@@ -82,6 +81,13 @@ def _page_routes(pages: Pages) -> APIRouter:
     def log(run_id: str) -> Response:
         folder = pages.source.index.folder(whole_run(pages.source, run_id).run_id)
         return StreamingResponse(LogReader(folder).read(), media_type="text/plain")
+
+    # The StaticFiles of FastAPI 0.115 answers 500 to a name that no file can have.
+    @routes.api_route("/static/{name}", methods=["GET", "HEAD"])
+    def static(name: str) -> Response:
+        if name not in os.listdir(STATIC):
+            raise HTTPException(404)
+        return FileResponse(STATIC / name)
 
     return routes
 

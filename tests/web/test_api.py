@@ -102,6 +102,8 @@ def test_answers_have_the_shapes_that_openapi_gives(site, history):
     ("address", "status", "cause"),
     [
         ("/api/runs?limit=0", 422, "limit"),
+        ("/api/runs?limit=1001", 422, "less than or equal to 1000"),
+        pytest.param(f"/api/runs/any/log?search={'x' * 201}", 422, "200 characters", id="search"),
         ("/api/runs?since=yesterday", 422, "since"),
         ("/api/runs?since=2023-02-30", 422, "since: '2023-02-30' is no date"),
         ("/api/export.csv?until=2023-11-24T9:00", 422, "until: '2023-11-24T9:00' is no date"),
