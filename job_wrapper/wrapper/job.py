@@ -28,7 +28,7 @@ from job_wrapper.wrapper.messages import make_logger
 from job_wrapper.wrapper.output import Output
 from job_wrapper.wrapper.plan import Plan, Step
 from job_wrapper.wrapper.prometheus import find_prometheus, query_metrics
-from job_wrapper.wrapper.ray_checks import failed_check, unsupported_checks
+from job_wrapper.wrapper.ray_checks import failed_check
 from job_wrapper.wrapper.recorder import Recorder
 from job_wrapper.wrapper.salvage import salvage_killed
 from job_wrapper.wrapper.samples import Metrics, has_numbers
@@ -136,8 +136,8 @@ class _Job:
     def begin(self) -> None:
         self.log.info("### Starting ###")
         self.log.info(f"Run {self.summary.run_id} is recorded in {self.folder.path}")
-        for warning in filter(None, [self.folder_warning, *unsupported_checks(self.env)]):
-            self.recorder.warn(warning)
+        if self.folder_warning:
+            self.recorder.warn(self.folder_warning)
         self.folder.reserve_space()
         listen_for_cancel(self.folder, self.signals)
         context = describe_context(self.plan, self.env) | self.plan.context

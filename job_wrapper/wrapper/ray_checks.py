@@ -50,11 +50,6 @@ def failed_check(
     return _object_store_failure(env.get(_OBJECT_STORE_LIMIT), metrics.get(_OBJECT_STORE_KEY))
 
 
-def unsupported_checks(env: Mapping[str, str]) -> list[str]:
-    """A sentence for each check that is switched on and that failed_check cannot make."""
-    return []
-
-
 def _object_store_failure(setting: str | None, result: list[Any] | None) -> str | None:
     if not setting:
         return None

@@ -13,7 +13,7 @@ from job_wrapper.wrapper.masking import MaskedStream, Masker
 from job_wrapper.wrapper.signals import Deadline
 
 LARGEST_CHECKED_RESULTS = 16 << 20
-_CHUNK = 4 << 20
+_CHUNK = 1 << 20  # larger ones leave the CPU's cache, and copy more slowly
 
 Stamp = list[int]
 
