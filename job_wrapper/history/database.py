@@ -37,6 +37,11 @@ MIGRATIONS: tuple[str, ...] = (
     CREATE INDEX unsettled_folders ON folders (name) WHERE NOT is_settled;
     CREATE TABLE listing (stamp INTEGER)
     """,
+    """
+    ALTER TABLE runs ADD COLUMN rerun_of TEXT;
+    DELETE FROM runs; DELETE FROM details; DELETE FROM overviews;
+    DELETE FROM folders; DELETE FROM listing
+    """,
 )
 
 

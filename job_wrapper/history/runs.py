@@ -63,6 +63,7 @@ class Run:
     parent: str | None  # of a stage
     ingested_from: str | None  # a file, folder or URI
     uri: str | None  # in a store, which has the files that the folder here may lack
+    rerun_of: str | None
 
     @property
     def passed(self) -> bool:
@@ -137,6 +138,7 @@ def describe_run(run_id: str, documents: Documents, uri: str | None = None) -> R
         parent=parent,
         ingested_from=source,
         uri=_text(uri) or (source if dig(ingested, "kind") == "bucket" else None),
+        rerun_of=_text(dig(context, "rerun_of")),
     )
 
 

@@ -27,6 +27,8 @@ def recent_results(database: sqlite3.Connection, name: str, up_to: Run | None = 
         last = results[-1] if results else None
         if last and not last.passed and (run.attempt or 1) > (last.attempt or 1):
             results[-1] = run
+        elif last and not (last.passed or run.passed) and run.rerun_of:
+            continue  # to reproduce a failure must not jail the test
         else:  # if it passed on a retry, that was after the platform's fault and not its own
             results.append(replace(run, status=Status.PASSED.value) if run.passed else run)
     return results[::-1][:_REMEMBERED]
