@@ -108,6 +108,9 @@ class LogReader:
         self._source, self._name, self._masker, self._on_fault = source, name, masker, on_fault
         self._stretch = _Stretch(1)
         self._summaries = collections.deque[dict[str, Any]](maxlen=_SUMMARIES_REMEMBERED)
+        # `job-wrapper test` prints the summaries of all its runs at its end. With each run's log.
+        self._waiting: dict[str, tuple[_Stretch, Path]] = {}
+        self._waiting_room = _MOST_CASE_TEXT
 
     def read(self, lines: Iterable[str]) -> Iterator[Arrival]:
         """An arrival's copy of the log lasts until the next one is asked for."""
@@ -124,6 +127,8 @@ class LogReader:
                 number += text.count("\n")
             log.close()
             yield from self._conclude(folder)
+            for waiting in self._waiting.values():
+                yield from self._arrive(*waiting)
 
     def _pieces(self, lines: Iterable[str]) -> Iterator[tuple[str, bool]]:
         """Each line that may say something of a run. Most blocks have none, and pass whole."""
@@ -165,7 +170,9 @@ class LogReader:
                 self._on_fault(f"{self._source}:{number}: {error}")
             return None
         finished = _time_in(line.partition("### JSON")[0])
-        if not stretch.summary:
+        if waiting := self._waiting.get(str(summary.get("run_id"))):
+            waiting[0].summary = summary
+        elif not stretch.summary and stretch.run_id in (None, summary.get("run_id")):
             stretch.summary, stretch.finished = summary, finished
         elif summary in self._summaries:  # orchestrators print the end of a job's log again
             repeated = set(stretch.case_lines) if stretch.late_lines else set()
@@ -179,18 +186,24 @@ class LogReader:
 
     def _conclude(self, folder: RunFolder) -> Iterator[Arrival]:
         stretch, log = self._stretch, folder / names.LOG
+        if stretch.run_id and not stretch.summary and self._waiting_room > 0:
+            self._waiting_room -= _LEAST_A_LINE_COSTS + _MOST_CASE_TEXT - stretch.room
+            self._waiting[stretch.run_id] = stretch, log.rename(folder / stretch.run_id)
+        else:
+            yield from self._arrive(stretch, log)
+
+    def _arrive(self, stretch: _Stretch, log: Path) -> Iterator[Arrival]:
         if stretch.summary or stretch.is_announced:
             try:
-                arrival = self._arrival({names.LOG: log} if log.exists() else {})
+                arrival = self._arrival(stretch, {names.LOG: log} if log.exists() else {})
             except ValueError as error:
                 self._on_fault(f"{self._source}:{stretch.line_number}: {error}")
             else:
                 yield arrival
         log.unlink(missing_ok=True)
 
-    def _arrival(self, files: dict[str, Path]) -> Arrival:
-        stretch = self._stretch
-        summary, cases = self._summary(), stretch.cases()
+    def _arrival(self, stretch: _Stretch, files: dict[str, Path]) -> Arrival:
+        summary, cases = self._summary(stretch), stretch.cases()
         is_rays = not (stretch.summary and is_ours(stretch.summary))
         if stretch.has_lost_cases and is_rays:  # ours has said so itself
             warning = "There were too many cases to keep them all; the log has the rest."
@@ -199,20 +212,20 @@ class LogReader:
         documents = {names.SUMMARY: summary, names.CASES: cases, names.CONTEXT: context}
         return Arrival("log", self._source, documents, files, is_rays)
 
-    def _summary(self) -> dict[str, Any]:
-        stretch, started = self._stretch, self._stretch.started
+    def _summary(self, stretch: _Stretch) -> dict[str, Any]:
+        started = stretch.started
         if stretch.summary and is_ours(stretch.summary):
             return adopt(stretch.summary, None)
         if not stretch.summary:
-            return self._cut_off_summary()
+            return self._cut_off_summary(stretch)
         total = finite(stretch.summary.get("total_time_taken"))
         if started is None and stretch.finished and total and 0 < total < stretch.finished:
             started = stretch.finished - total
         finished = {"finished_at": precise_timestamp(stretch.finished)} if stretch.finished else {}
         return adopt(stretch.summary, self._name, started) | finished
 
-    def _cut_off_summary(self) -> dict[str, Any]:
-        stretch, code, seconds = self._stretch, None, None
+    def _cut_off_summary(self, stretch: _Stretch) -> dict[str, Any]:
+        code, seconds = None, None
         if stretch.ending:
             code, seconds = int(stretch.ending[1] or TIMED_OUT), finite(stretch.ending[2])
         summary = new_summary(
