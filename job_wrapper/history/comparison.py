@@ -137,8 +137,11 @@ def _case_gaps(old: Documents, new: Documents, ran_through: bool) -> Iterator[Ca
     befores, afters = (
         {str(case.get("name")): case for case in listed(side, names.CASES)} for side in (old, new)
     )
+    reused = [str(row.get("name")) for row in listed(new, names.STAGES) if row.get("reused_from")]
     for name in befores | afters:
         before, after = befores.get(name), afters.get(name)
+        if after is None and any(f"{name}.".startswith(f"{stage}.") for stage in reused):
+            continue
         if after is None:
             state = "removed" if ran_through else "unreached"
         elif after.get("state") != "finished":

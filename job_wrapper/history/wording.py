@@ -7,6 +7,8 @@ from job_wrapper.units import format_duration, format_size
 
 _WORTH_SAYING = 1.1
 _MOST_OF_A_KIND = 5
+# A short run's use of the machine varies by more than these, whatever the ratio.
+_LEAST_SECONDS, _LEAST_BYTES = 1, 32 << 20
 
 
 def amount(name: str, value: float | None) -> str:
@@ -46,7 +48,7 @@ def in_brief(comparison: Comparison) -> str:
     kinds = (
         [_difference(each) for each in comparison.metrics if _is_notable(each)],
         [f"{case.name}: {gap_in(case)}" for case in comparison.cases],
-        [_difference(each) for each in comparison.resources if _is_notable(each)],
+        [_difference(each) for each in comparison.resources if _is_notable_use(each)],
         [_change(change) for change in comparison.changes],
     )
     lines = []
@@ -58,6 +60,11 @@ def in_brief(comparison: Comparison) -> str:
 
 def _is_notable(each: Difference) -> bool:
     return each.is_worse and (each.times_worse or _WORTH_SAYING) >= _WORTH_SAYING
+
+
+def _is_notable_use(each: Difference) -> bool:
+    least = _LEAST_BYTES if each.name.endswith("_bytes") else _LEAST_SECONDS
+    return _is_notable(each) and (each.after or 0) - (each.before or 0) >= least
 
 
 def _difference(each: Difference) -> str:
