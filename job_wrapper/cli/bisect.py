@@ -22,6 +22,7 @@ from job_wrapper.runner.orders import Order, Settings
 from job_wrapper.runner.scheduler import run_all
 from job_wrapper.runner.session import Observer, Session
 from job_wrapper.suite import Limit, Test, load_suite, select
+from job_wrapper.suite.values import parse_bound
 
 _INCONCLUSIVE = 1
 _RUNS_IF_FLAKY = 5
@@ -38,6 +39,8 @@ def main(arguments: list[str]) -> int:
     commits = repository.commits_between(options.good, options.bad)
     limit = Limit(min=options.min, max=options.max) if options.metric else None
     question = Question(test, options.repeat or _runs_a_commit(test), options.metric, limit)
+    if test.fail_on_regression and not options.metric:
+        warn("a bisect has no history to see a regression by: give --metric with --min or --max")
     steps = 2 + math.ceil(math.log2(len(commits) - 1))
     warn(f"{len(commits) - 1} commit(s): about {steps} to try, {question.repeat} run(s) each")
 
@@ -75,8 +78,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add_suite_flag(parser)
     add("--smoke-test", action="store_true", help="run the test's smoke form")
     add("--metric", help="judge this metric by --min and --max, in place of the verdict")
-    add("--min", type=_bound, metavar="NUMBER", help="a commit is bad below this")
-    add("--max", type=_bound, metavar="NUMBER", help="a commit is bad above this")
+    limit = types.checked(parse_bound)
+    add("--min", type=limit, metavar="NUMBER", help="a commit is bad below this")
+    add("--max", type=limit, metavar="NUMBER", help="a commit is bad above this")
     add(
         "--repeat",
         type=types.count,
@@ -96,13 +100,6 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     if options.repeat == 0:
         parser.error("--repeat must be at least 1")
     return options
-
-
-@types.checked
-def _bound(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text!r} is not a finite number")
-    return number
 
 
 def _chosen_test(options: argparse.Namespace) -> Test:

@@ -55,8 +55,9 @@ def main(arguments: list[str]) -> int:
             print(f"Kept {folder.run_id}: {kept}.")
         elif options.dry_run:
             print(f"Would delete {folder.run_id}.")
-    if not options.json and not options.dry_run:
-        print(f"Deleted {deleted} of {len(runs)} run(s).")
+    if not options.json:
+        verb = "Would delete" if options.dry_run else "Deleted"
+        print(f"{verb} {deleted} of {len(runs)} run(s).")
     return 0
 
 

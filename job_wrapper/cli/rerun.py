@@ -8,11 +8,16 @@ from job_wrapper.cli.arguments import RUN_HELP, Parser
 from job_wrapper.cli.display import warn
 from job_wrapper.cli.running import add_running_flags, carry_out, settings_from
 from job_wrapper.errors import Refusal
-from job_wrapper.record.folder import CONTEXT, STAGES
+from job_wrapper.history import Index
+from job_wrapper.history.bucket import sync_bucket
+from job_wrapper.history.runs import BISECT_PREFIX
+from job_wrapper.record.folder import CONTEXT, STAGES, SUMMARY
 from job_wrapper.record.verdict import Code
 from job_wrapper.runner.orders import Order, Settings
 from job_wrapper.runner.reruns import Original, read_original, unpassed_beside
 from job_wrapper.wrapper.stored import find_local, is_uri, open_run
+
+_NEWEST_OF_A_TEST = 10
 
 
 def main(arguments: list[str]) -> int:
@@ -36,11 +41,14 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--from", dest="start", metavar="STAGE", help="resume a staged test at this stage"
     )
+    parser.add_argument("--no-upload", action="store_true", help="keep the new run off the store")
     add_running_flags(parser)
     options = parser.parse_args(arguments)
 
     if options.failed and options.start is not None:
         parser.error("--from needs one RUN, and not --failed")
+    if options.no_upload and options.upload:
+        parser.error("give --upload or --no-upload, not both")
     settings = settings_from(options)
     if not (originals := _originals(options)):
         warn("no test failed in that command, so there is nothing to repeat")
@@ -48,16 +56,16 @@ def main(arguments: list[str]) -> int:
     for notice in {original.commit_notice() for original in originals}:
         if notice:
             warn(notice)
-    return carry_out([_order(each, settings, options.start) for each in originals], options)
+    if any(original.looks_back for original in originals):  # it is a step of a bisect by hand
+        settings = replace(settings, invocation=BISECT_PREFIX + settings.invocation)
+    return carry_out([_order(each, settings, options) for each in originals], options)
 
 
 def _originals(options: argparse.Namespace) -> list[Original]:
     if options.failed:
-        if options.run and is_uri(options.run):
-            raise Refusal(
-                "--failed needs the runs on this machine; fetch them first", Code.COMMAND_LINE
-            )
-        beside = find_local(options.run) if options.run else None
+        is_stored = options.run and is_uri(options.run)
+        run = _fetch_with_neighbours(options.run) if is_stored else options.run
+        beside = find_local(run) if run else None
         return unpassed_beside(beside, options.suite_folder, warn)
     if not options.run:
         raise Refusal("name a RUN, such as `last`, or give --failed", Code.COMMAND_LINE)
@@ -65,13 +73,25 @@ def _originals(options: argparse.Namespace) -> list[Original]:
         return [read_original(folder, summary, options.suite_folder)]
 
 
-def _order(original: Original, given: Settings, start: str | None) -> Order:
+def _fetch_with_neighbours(uri: str) -> str:
+    """Bring the small files of the store's runs, to find its command's. Return the run's id."""
+    with open_run(uri, lambda _name: False) as (_, summary):
+        run_id = summary.run_id
+    store = uri.removesuffix(f"/{SUMMARY}").rstrip("/").rsplit("/", 2)[0]
+    tally = sync_bucket(Index(), store, newest=_NEWEST_OF_A_TEST)
+    for fault in tally.faults[:1]:
+        warn(f"some runs could not be fetched: {fault}")
+    sync_bucket(Index(), uri)  # it may be older than those
+    return run_id
+
+
+def _order(original: Original, given: Settings, options: argparse.Namespace) -> Order:
     same_backend = given.backend in (None, original.backend)
     settings = replace(
         given,
         backend=given.backend or original.backend,
         address=given.address or (original.address if same_backend else None),
-        upload=given.upload or original.upload,
+        upload=None if options.no_upload else given.upload or original.upload,
     )
-    resumption = None if start is None else original.resumption(start)
+    resumption = None if options.start is None else original.resumption(options.start)
     return Order(original.test, settings, original.run_id, resumption)

@@ -32,8 +32,7 @@ def main(arguments: list[str]) -> NoReturn:
 
 def _options(arguments: list[str]) -> argparse.Namespace:
     parser = _parser()
-    options: argparse.Namespace
-    options, extra = parser.parse_known_args(arguments)
+    _, extra = parser.parse_known_args(arguments, options := argparse.Namespace())
     if extra:
         is_flag = extra[0].startswith("--")
         hint = "" if is_flag else "; put the whole command in quotes, as in 'python x.py'"

@@ -11,6 +11,7 @@ from job_wrapper.errors import Refusal
 from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.home import home, run_folders
 from job_wrapper.record.summary import Summary
+from job_wrapper.record.verdict import Verdict
 from job_wrapper.wrapper.delivery import Delivery
 from job_wrapper.wrapper.stored import summary_of
 
@@ -34,12 +35,13 @@ def main(arguments: list[str]) -> int:
                 summary.run_id,
                 summary.name,
                 outcome_of(summary),
+                verdict.status.value if (verdict := Verdict.load(folder)) else "",
                 duration(summary.workload_time_taken),
                 ", ".join(Delivery.load(folder, summary).pending()) if summary.outcome else "",
             )
             for folder, summary in runs
         )
-        print_table(rows, "RUN", "NAME", "OUTCOME", "TOOK", "UNDELIVERED")
+        print_table(rows, "RUN", "NAME", "OUTCOME", "VERDICT", "TOOK", "UNDELIVERED")
     elif last != 0:
         named = "" if options.name is None else f" of {options.name!r}"
         print(f"No runs{named} in {home()}.")

@@ -9,7 +9,7 @@ from job_wrapper.cli.arguments import RUN_HELP, Parser
 from job_wrapper.cli.display import duration, outcome_of, plain, print_json, print_table, warn
 from job_wrapper.record import folder as names
 from job_wrapper.record.folder import RunFolder
-from job_wrapper.record.summary import Summary
+from job_wrapper.record.summary import Outcome, Summary
 from job_wrapper.units import format_size
 from job_wrapper.wrapper.delivery import Delivery
 from job_wrapper.wrapper.stored import is_uri, open_run
@@ -81,10 +81,10 @@ def _print_overview(summary: Summary, record: dict[str, Any], undelivered: list[
     rows = [
         ("Run", summary.run_id),
         ("Name", summary.name),
-        ("Outcome", outcome_of(summary)),
-        ("Reason", reason),
         ("Verdict", verdict and f"{verdict['status']} (exit {verdict['exit_code']})"),
         *(("Limit", violation) for violation in (verdict or {}).get("violations", ())),
+        ("Outcome", outcome_of(summary)),
+        ("Reason", verdict["reason"] if verdict and summary.outcome is Outcome.FAILED else reason),
         ("Label", ingested.get("label")),
         ("Ingested from", ingested.get("source")),
         ("Stage of", context.get("parent")),

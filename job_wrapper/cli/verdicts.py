@@ -16,10 +16,12 @@ _COLOURS = {Status.PASSED: "green", Status.FLAKY: "yellow", Status.CANCELLED: "y
 
 def print_report(screen: Screen, reviews: list[Review], *, as_json: bool) -> None:
     for review in reviews:
-        if (diagnosis := review.diagnosis) and review.result.verdict.status is not Status.CANCELLED:
-            screen.say("", *screen.groups.begin(diagnosis.title, expanded=True))
+        if review.failures and review.result.verdict.status is not Status.CANCELLED:
+            diagnosis = review.failures[-1][1]
+            title = diagnosis.title + ("" if review.diagnosis else ", and then passed")
+            screen.say("", *screen.groups.begin(title, expanded=True))
             screen.say(diagnosis.as_text(), *screen.groups.end())
-        elif review.regressions:
+        if review.regressions:
             title = f"{review.result.name}: passed, but worse than its history"
             screen.say("", *screen.groups.begin(title, expanded=True))
             screen.say(*(f"  {line}" for line in review.regressions[:10]), *screen.groups.end())

@@ -10,7 +10,7 @@ from job_wrapper.record.home import folder_of
 from job_wrapper.record.log import log_tail
 from job_wrapper.record.summary import Outcome
 from job_wrapper.record.verdict import Status, Verdict
-from job_wrapper.runner.hindsight import against_last_good, regressions_of
+from job_wrapper.runner.hindsight import against_last_good, bisect_command, regressions_of
 from job_wrapper.runner.orders import Attempt, Result
 from job_wrapper.runner.stages.rows import first_failure
 from job_wrapper.runner.tracebacks import ended_with, find_traceback, last_words, log_lines
@@ -67,6 +67,7 @@ def _diagnose(result: Result, attempt: Attempt, in_a_hurry: bool) -> Diagnosis:
     folder, summary, verdict = attempt.folder, attempt.summary, attempt.verdict
     cases = folder.read_json(names.CASES) or []
     finished = [case["name"] for case in cases if case["state"] == "finished"]
+    stage = first_failure(folder)
     interrupted = [
         f"{case['name']} (after at least {format_duration(case['elapsed_seconds'] or 0)})"
         for case in cases
@@ -84,22 +85,25 @@ def _diagnose(result: Result, attempt: Attempt, in_a_hurry: bool) -> Diagnosis:
         *(("Warning", text) for text in summary.warnings),
         ("Owner", result.test.team or "no team is named"),
         ("Finished", _listed(finished)),
-        ("Interrupted", _listed(interrupted)),
+        ("Stopped in" if stage else "Interrupted", _listed(interrupted)),
         *(("Earlier", f"{past.summary.run_id}: {past.verdict.reason}") for past in earlier),
         ("Files", str(folder.path)),
         ("Store", uri or ""),
         ("Undelivered", ", ".join(pending)),
     ]
-    stage = first_failure(folder)
     commands = [
         ("Resume", f"job-wrapper rerun {summary.run_id} --from {stage.name}" if stage else ""),
         ("Rerun", f"job-wrapper rerun {summary.run_id}"),
         ("Elsewhere", f"job-wrapper rerun {shlex.quote(uri)}" if uri else ""),
     ]
+    excerpts = [] if in_a_hurry else _excerpts(attempt)
+    if not in_a_hurry and verdict.status in (Status.FAILED, Status.TIMEOUT):
+        excerpts += _comparison(folder)
+        commands.append(("Bisect", bisect_command(folder) or ""))
     return Diagnosis(
         title=f"{summary.name}: {verdict.status.value} (exit {verdict.exit_code})",
         facts=[fact for fact in facts if fact[1]],
-        excerpts=[] if in_a_hurry else _excerpts(attempt) + _comparison(attempt),
+        excerpts=excerpts,
         commands=[command for command in commands if command[1]],
     )
 
@@ -131,9 +135,8 @@ def _where_it_failed(folder: RunFolder) -> RunFolder | None:
     return None if verdict and verdict.violations else _where_it_failed(run)
 
 
-def _comparison(attempt: Attempt) -> list[tuple[str, str]]:
-    is_the_tests_fault = attempt.verdict.status in (Status.FAILED, Status.TIMEOUT)
-    text = against_last_good(attempt.folder) if is_the_tests_fault else None
+def _comparison(folder: RunFolder) -> list[tuple[str, str]]:
+    text = against_last_good(folder)
     heading, _, lines = (text or "").partition("\n")
     return [(heading.removesuffix(":"), textwrap.dedent(lines))] if text else []
 

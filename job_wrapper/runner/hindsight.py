@@ -1,6 +1,7 @@
 """What history adds to a test's run. Trouble with the history never changes a verdict."""
 
 import contextlib
+import shlex
 from collections.abc import Callable, Iterable
 
 from job_wrapper.errors import Refusal
@@ -53,8 +54,28 @@ def against_last_good(folder: RunFolder) -> str | None:
         run = _indexed(index := Index(), folder)
         if run and (good := last_good_before(index, run)):
             lines = in_brief(compare(index.folder(good.run_id), folder)).splitlines()
-            lines.append(f"In full: job-wrapper compare {good.run_id} {run.run_id}")
+            pair = [each.uri or each.run_id for each in (good, run)]
+            lines.append(f"In full: {shlex.join(['job-wrapper', 'compare', *pair])}")
             return "\n    ".join([f"Against the last good run, {good.title}:", *lines])
+    return None
+
+
+def bisect_command(folder: RunFolder) -> str | None:
+    """What would find the commit behind a failure, if the test passed at another."""
+    with contextlib.suppress(*_TROUBLE, ValueError):
+        run = _indexed(index := Index(), folder)
+        good = run and last_good_before(index, run)
+        if not (run and good and run.git_commit and good.git_commit not in (None, run.git_commit)):
+            return None
+        words = ["job-wrapper", "bisect", run.name, str(good.git_commit)[:12], run.git_commit[:12]]
+        words += ["--smoke-test"] * run.smoke
+        # A bisect has no history to judge by, so a regression needs a limit of its own.
+        for finding in judge_documents(index, run.run_id, read_documents(folder)):
+            if finding.is_flagged and finding.sentence().rstrip(".") in run.reason:
+                side = "--max" if finding.better == "lower" else "--min"
+                words += ["--metric", finding.metric, f"{side}={finding.limit:.4g}"]
+                break
+        return shlex.join(words)
     return None
 
 

@@ -11,6 +11,7 @@ from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.summary import Outcome, Summary
 from job_wrapper.record.verdict import Code, Status, Verdict
 from job_wrapper.runner.hindsight import regressions_of
+from job_wrapper.runner.tracebacks import exception_at_the_end
 from job_wrapper.suite import Test, check_limits
 
 Trouble = Fault | Refusal
@@ -49,7 +50,9 @@ def judge(
     failed_first = outcome is Outcome.PREPARE_FAILED and len(summary.prepare_return_codes) == 1
     if failed_first and context.get("waits_for_nodes"):
         return Verdict.of(Code.PREPARE_TIMEOUT, "The cluster's nodes did not all come up in time.")
-    return Verdict.of(_CODES.get(outcome or Outcome.LOST, Code.PLATFORM), summary.reason)
+    raised = outcome is Outcome.FAILED and exception_at_the_end(folder)
+    reason = f"{summary.reason} Its last traceback: {raised}" if raised else summary.reason
+    return Verdict.of(_CODES.get(outcome or Outcome.LOST, Code.PLATFORM), reason)
 
 
 def _judge_results(test: Test, folder: RunFolder, summary: Summary, attempt: int) -> Verdict:

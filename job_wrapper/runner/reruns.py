@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from job_wrapper.errors import Refusal
+from job_wrapper.history.runs import BISECT_PREFIX
 from job_wrapper.record import folder as names
 from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.home import run_folders
 from job_wrapper.record.summary import Summary
 from job_wrapper.record.verdict import Code, Verdict
 from job_wrapper.runner import agenda
+from job_wrapper.runner.bisect.git import is_ancestor
 from job_wrapper.runner.definitions import find_suite_file, restore_definition
 from job_wrapper.runner.orders import Resumption
 from job_wrapper.runner.stages.rows import Row, State, load_rows
@@ -36,13 +38,22 @@ class Original:
     commit: str | None
     stages: list[Row]
 
+    @property
+    def looks_back(self) -> bool:
+        """Whether the code here is older than the run's, or unknown. Its result is then no news."""
+        here = git_commit(str(self.test.folder))
+        if not self.commit or here == self.commit:
+            return False
+        return not here or is_ancestor(self.test.folder, here, self.commit)
+
     def commit_notice(self) -> str | None:
         here = git_commit(str(self.test.folder))
         if not self.commit or here == self.commit:
             return None
         now = f"is at {here[:12]}" if here else "is in no git checkout"
         then = f"{self.run_id} ran at {self.commit[:12]}"
-        return f"the commit differs: {then}, and {self.test.folder} {now}"
+        so = ", so this run counts towards no state or baseline" if self.looks_back else ""
+        return f"the commit differs: {then}, and {self.test.folder} {now}{so}"
 
     def resumption(self, start: str) -> Resumption:
         """Every stage before `start` is taken as done, apart from services, which are gone."""
@@ -102,7 +113,8 @@ def unpassed_beside(
     """The tests that failed or never started, in the run's invocation or else in the latest."""
     contexts = {run: run.context() for run in run_folders()}
     invocations = {run.run_id: c["invocation"] for run, c in contexts.items() if "invocation" in c}
-    latest = max([*invocations.values(), *agenda.invocations()], default=None)
+    commands = [*invocations.values(), *agenda.invocations()]
+    latest = max((each for each in commands if not each.startswith(BISECT_PREFIX)), default=None)
     if not (wanted := invocations.get(folder.run_id) if folder else latest):
         which = f"{folder.run_id} is not" if folder else "no run on record is"
         raise Refusal(f"{which} from `job-wrapper test`", Code.COMMAND_LINE)

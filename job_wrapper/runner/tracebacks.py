@@ -3,6 +3,8 @@
 import itertools
 import re
 
+from job_wrapper.record.folder import RunFolder
+from job_wrapper.record.log import log_tail
 from job_wrapper.record.text import without_colours
 
 _MOST_LINES = 60
@@ -45,6 +47,13 @@ def ended_with(traceback: str, lines: list[str]) -> bool:
     last_line = traceback.rpartition("\n")[2]
     after = itertools.takewhile(lambda line: last_line not in line, reversed(lines))
     return not any(line.startswith("+ ") for line in after)
+
+
+def exception_at_the_end(folder: RunFolder) -> str | None:
+    """Such as `KeyError: 'row'`, unless the script went on to another command."""
+    lines = log_lines(log_tail(folder, 64 << 10))
+    raised = (find_traceback(lines) or "").rpartition("\n")[2]
+    return raised[:200] if raised[:1].strip() and ended_with(raised, lines) else None
 
 
 def last_words(lines: list[str]) -> str:

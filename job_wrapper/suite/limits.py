@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from job_wrapper.record.measurements import Reading, as_number, readings
 from job_wrapper.suite.faults import nearest, quoted
 from job_wrapper.suite.values import Bound, Section
-from job_wrapper.units import format_duration
+from job_wrapper.units import format_duration, format_size
 
 _AGE = "last_update_diff"
 
@@ -126,4 +126,6 @@ def _wanted(metric: str, limit: Limit) -> str:
 def _show(metric: str, number: float) -> str:
     if metric == _AGE and math.isfinite(number):
         return format_duration(number)
+    if metric.endswith("_bytes") and 1024 <= number < math.inf:
+        return format_size(number)
     return f"{number:.0f}" if 1e6 <= abs(number) < 1e15 else f"{number:g}"

@@ -65,7 +65,7 @@ def _memory(value: Any) -> int:
     return size
 
 
-def _bound(value: Any) -> Number:
+def parse_bound(value: Any) -> Number:
     text = _written(value, "a number").strip()
     try:
         # 5M is more likely five million than five minutes, so it is neither.
@@ -107,4 +107,4 @@ TimeLimit = Annotated[Number, BeforeValidator(_time_limit), _NUMBER_OR_TEXT]  # 
 Duration = Annotated[Number, BeforeValidator(_duration), _NUMBER_OR_TEXT]
 Minutes = Annotated[int, BeforeValidator(_minutes), _NUMBER_OR_TEXT]
 Memory = Annotated[int, BeforeValidator(_memory), _NUMBER_OR_TEXT]
-Bound = Annotated[Number, BeforeValidator(_bound), _NUMBER_OR_TEXT]
+Bound = Annotated[Number, BeforeValidator(parse_bound), _NUMBER_OR_TEXT]

@@ -35,7 +35,8 @@ def find_local(reference: str) -> RunFolder:
             folder for folder in folders if reference and folder.run_id.startswith(reference)
         ]
     if not matches:
-        raise Refusal(f"no run matches {reference!r} in {home()}; see `job-wrapper runs`")
+        advice = "see `job-wrapper runs`, or give the URI of a run from another machine"
+        raise Refusal(f"no run matches {reference!r} in {home()}; {advice}")
     if len(matches) > 1:
         newest = ", ".join(folder.run_id for folder in matches[-3:])
         raise Refusal(f"{reference!r} matches {len(matches)} runs, such as {newest}")

@@ -1,6 +1,10 @@
 """What history adds to `test` and `buildkite`."""
 
+import re
+import shlex
 import shutil
+
+from support.git import commit, git
 
 SCRIPT = """echo "Result of case read: {'time': $(cat time)}"; test ! -e broken"""
 
@@ -37,3 +41,54 @@ def test_a_jailed_test_gets_no_step_unless_asked(shell, suite):
     assert "rotten is now jailed" in told[-1]
     assert "rotten" not in shell("buildkite").stdout
     assert "rotten" in shell("buildkite", "--include-jailed").stdout
+
+
+def test_reproducing_a_failure_does_not_jail_the_test(shell, suite):
+    suite(one=SCRIPT)
+    (shell.dir / "broken").touch()
+    measure(shell, 1)
+    assert [shell("rerun", "last").code for _ in range(2)] == [40, 40]
+    assert shell("history", "--json").objects[0]["state"] == "failing"
+    (shell.dir / "broken").unlink()
+    assert "one is now passing" in shell("rerun", "last").stdout
+
+
+def test_a_rerun_on_an_older_commit_clears_nothing(shell, suite):
+    suite(one="test ! -e broken")
+    commit(shell.dir)
+    (shell.dir / "broken").touch()
+    commit(shell.dir, "broken")
+    shell("test")
+    git(shell.dir, "checkout", "HEAD~")
+    again = shell("rerun", "last")
+    assert (again.code, "counts towards no state" in again.stderr) == (0, True)
+    assert shell("history", "--json").objects[0]["state"] == "failing"
+    assert shell("rerun", "--failed", "--dry-run", "--json").objects[0]["name"] == "one"
+
+
+def test_the_reports_commands_work_on_another_machine(shell, suite):
+    suite(one={"fail_on_regression": True, "run": {"script": SCRIPT}})
+    store = ("--upload", f"file://{shell.root}/store")
+    commits = []
+    for seconds in (2, 2.01, 4, 4.01):
+        (shell.dir / "time").write_text(str(seconds))
+        commits.append(commit(shell.dir, "time"))
+        if seconds == 2:
+            assert [shell("test", *store).code for _ in range(5)] == [0] * 5
+    report = shell("test", *store).stdout
+    shutil.rmtree(shell.home)
+    compare, bisect = re.findall(r"(?:In full|Bisect): +job-wrapper (.*)", report)
+    assert "2.00x worse" in shell(*shlex.split(compare)).stdout
+    assert shell(*shlex.split(bisect), "--json").objects[-1]["first_bad_commit"] == commits[2]
+
+
+def test_the_log_of_several_tests_is_ingested_with_each_ones_cases(shell, suite):
+    suite(one="echo 'Result of case a: {}'", two="echo 'Result of case b: {}'; false")
+    with (shell.dir / "build.log").open("ab") as log:
+        shell("test", stdout=log, stderr=log)
+    shutil.rmtree(shell.home)
+    ingested = shell("ingest", "build.log")
+    assert ingested.code == 0, ingested.stderr
+    records = [shell.record(run["run_id"]) for run in shell("runs", "--json").objects]
+    found = [(each["name"], each["outcome"], each["cases"][0]["name"]) for each in records]
+    assert found == [("one", "success", "a"), ("two", "failed", "b")]

@@ -5,21 +5,16 @@ import re
 import shlex
 import shutil
 import signal
-import subprocess
 from pathlib import Path
 
 import pytest
 
+from support.git import commit
 from support.machine import wait_for
+from support.shell import python
 from support.stores import faulty_proxy
 
 UNTIL_GO = "echo first; touch up; until test -e go; do sleep 0.05; done; echo second"
-
-
-def commit(folder):
-    git = ["git", "-C", folder, "-c", "user.name=CI", "-c", "user.email=ci@example.com"]
-    subprocess.run([*git, "init", "--quiet"], check=True)
-    subprocess.run([*git, "commit", "--quiet", "--allow-empty", "-m", "A change"], check=True)
 
 
 def test_rerun_repeats_the_recorded_definition_and_links_to_it(shell, suite):
@@ -205,3 +200,24 @@ def test_a_cancel_while_the_verdict_is_sent_still_reports_it(shell, suite, s3):
         process.terminate()
         run = process.finish()
     assert (run.objects[0]["status"], run.summary["outcome"]) == ("passed", "success")
+
+
+def test_rerun_failed_from_a_store_and_off_it(shell, suite):
+    suite(one="false", two="true", three="false")
+    store = shell.root / "store"
+    first = shell("test", "--upload", f"file://{store}").summaries[1]
+    shutil.rmtree(shell.home)
+    uri = f"file://{store}/two/{first['run_id']}"
+    again = shell("rerun", uri, "--failed", "--no-upload", "--json")
+    assert [each["name"] for each in again.objects] == ["one", "three"]
+    assert len(list(store.glob("*/*"))) == 3
+
+
+def test_the_exception_is_in_the_verdict_and_a_flaky_failure_is_reported(shell, suite):
+    script = "test -e once && exit; touch once; " + python("{}['row']")
+    suite(one={"run": {"script": script, "retry_on_failure": True}})
+    done = shell("test")
+    assert (done.code, "failed (exit 40), and then passed" in done.stdout) == (0, True)
+    reason = "The workload exited 1. Its last traceback: KeyError: 'row'"
+    assert shell.record(done.summaries[0]["run_id"])["verdict"]["reason"] == reason
+    assert re.search(r"failed +failed.*\n.*success +flaky", shell("runs").stdout)

@@ -69,6 +69,15 @@ class Repository:
             raise Refusal(message, Code.COMMAND_LINE) from None
 
 
+def is_ancestor(folder: Path, earlier: str, later: str) -> bool:
+    """False too if this clone lacks one of them."""
+    try:
+        _git(folder, "merge-base", "--is-ancestor", "--end-of-options", earlier, later)
+    except Refusal:
+        return False
+    return True
+
+
 def check_out(tree: Path, commit: str) -> None:
     """Nothing that an earlier run built or changed is left."""
     _git(tree, "checkout", "--force", "--detach", commit)
