@@ -11,6 +11,7 @@ from job_wrapper.record import folder as names
 from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.log import LogReader
 from job_wrapper.record.verdict import Code, Verdict
+from job_wrapper.runner import earlier_log
 from job_wrapper.runner.attempts import Overseer, Ticket
 from job_wrapper.runner.orders import Attempt
 from job_wrapper.runner.session import Observer, Session
@@ -116,9 +117,8 @@ def _see_out(parent: RunFolder, observer: Observer, stage: RunFolder) -> None:
 def _take_over(test: Test, folder: RunFolder, session: Session) -> Attempt:
     ticket = _saved_ticket(folder) or Ticket("local", None, {"run_id": folder.run_id}, 60)
     backend = find_backend(ticket.backend)(ticket.address)
-    if backend.is_remote:  # the log is relayed again from its start
-        for piece in folder.path.glob(f"{names.LOG}*"):
-            piece.unlink()
+    if backend.is_remote:
+        earlier_log.set_aside(folder)
     recorder = Recorder.reopen(folder, Masker.for_environment())
     return Overseer(test, recorder, session, folder.context()).see_through(backend, ticket, None)
 

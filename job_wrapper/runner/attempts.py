@@ -16,6 +16,7 @@ from job_wrapper.record.home import folder_of, new_run_id
 from job_wrapper.record.log import LogWriter
 from job_wrapper.record.summary import Outcome, Summary, fit_name, timestamp
 from job_wrapper.record.verdict import Code, Verdict
+from job_wrapper.runner import earlier_log
 from job_wrapper.runner.definitions import masker_for
 from job_wrapper.runner.homecoming import adopt, bring_back, file_verdict, record_absence
 from job_wrapper.runner.jobs import build_job, describe_attempt
@@ -111,6 +112,7 @@ class Overseer:
                 trouble, last_words = status.fault, status.message
         if log:
             log.close()
+            earlier_log.put_back_if_needed(self._folder)
             kept = None
             with self._noting("collect the job's files"):
                 kept = follower.with_retries(lambda: backend.collect(ticket.handle, self._folder))

@@ -58,9 +58,19 @@ class Full(Elsewhere):
 
     def cleanup(self, handle):
         pass
+
+class Forgetful(Full):
+    def status(self, handle):
+        is_gone = Path(self.address, "gone").exists()
+        return JobStatus(JobState.ENDED, "it is gone") if is_gone else JobStatus(JobState.RUNNING)
+
+    def logs(self, handle):
+        data, self.has_read = Path(self.address, "log").read_bytes(), hasattr(self, "has_read")
+        return b"" if self.has_read else data
 """
 ENTRY_POINTS = """[job_wrapper.backends]
 elsewhere = other_package:Elsewhere
+forgetful = other_package:Forgetful
 full = other_package:Full
 broken = no_such_module:Backend
 """
@@ -143,3 +153,26 @@ def test_a_job_that_could_not_be_stopped_can_be_cancelled_later(user_on, tmp_pat
     (tmp_path / "outage").unlink()
     assert user("cancel", "last").code == 0
     assert (tmp_path / "cancelled").exists()
+
+
+@pytest.mark.parametrize(
+    ("left", "words"),
+    [
+        ("", "one two"),
+        ("one\n", "one two"),
+        ("end\n", "one two end"),
+        ("one\ntwo\nend\n", "one two end"),
+    ],
+)
+def test_attach_keeps_the_log_that_the_platform_has_lost(user_on, tmp_path, left, words):
+    user = user_on("forgetful")
+    (tmp_path / "log").write_text("one\ntwo\n")
+    started = user.start_test()
+    user.wait_for_output(started, "two")
+    started.kill()
+    started.wait()
+    (tmp_path / "log").write_text(left)
+    (tmp_path / "gone").touch()
+    assert user("attach", "last").summary["outcome"] in ("lost", "not_started")
+    lines = user("logs", "last").stdout.splitlines()
+    assert [line for line in lines if line.isalpha()] == words.split()
