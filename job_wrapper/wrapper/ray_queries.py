@@ -15,7 +15,10 @@ _SCRIPT = """
 import sys
 # With -c the working directory comes first, and a folder named ray in it would hide the package.
 sys.path[:] = filter(None, sys.path)
-import json, ray
+import json, os, threading
+# Our input ends with the wrapper, however that ends, and Ray may try to connect for minutes.
+threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+import ray
 # Without an address, ray.init starts a cluster when it finds none.
 ray.init(address="auto", log_to_driver=False, logging_level="ERROR")
 print("\\n" + {marker!r} + json.dumps({expression}), flush=True)
@@ -69,15 +72,14 @@ def _run_until(
     try:
         # Files, because a pipe stays open for as long as anything that inherited it lives.
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-            child = subprocess.Popen(
-                command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=errors
-            )
-            try:
-                while (status := child.poll()) is None and time.monotonic() < deadline():
-                    time.sleep(_POLL_SECONDS)
-            finally:
-                child.kill()
-                child.wait()
+            with subprocess.Popen(
+                command, env=env, stdin=subprocess.PIPE, stdout=output, stderr=errors
+            ) as child:
+                try:
+                    while (status := child.poll()) is None and time.monotonic() < deadline():
+                        time.sleep(_POLL_SECONDS)
+                finally:
+                    child.kill()
             return status, _lines_of(output), _lines_of(errors)
     except OSError as error:
         raise RayQueryError(f"{command[0]} could not be run ({error.strerror})") from None

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from job_wrapper.wrapper.ray_checks import failed_check
+from support.machine import wait_for
 
 DEAD_NODES = "RAYTEST_FAIL_ON_DEAD_NODES"
 OOM_KILL = "RAYTEST_FAIL_ON_RAY_OOM_KILL"
@@ -188,3 +189,11 @@ def test_a_query_that_hangs_is_killed_when_the_deadline_moves(with_ray, tmp_path
     assert time.monotonic() < far - 70
     assert sentence.endswith("it did not answer in time.")
     assert not psutil.pid_exists(int(pid_file.stem))
+
+
+def test_a_query_that_hangs_ends_with_a_killed_wrapper(shell, with_ray, tmp_path):
+    env = with_ray("pathlib.Path(__file__).with_name('asked').touch(); signal.pause()")
+    wrapper = shell.start("run", "true", env=env | {"PATH": shell.env["PATH"]})
+    wait_for((tmp_path / "asked").exists)
+    wrapper.kill()
+    wait_for(lambda: not shell.processes())
