@@ -163,7 +163,7 @@ def test_the_step_and_its_retry_rule_share_one_budget(shell, generate):
     flaky = entry("a", "false", {"num_retries": 5, "retry_on_failure": True})
     [step] = generate(flaky, most_retries=2)
     assert step["retry"]["automatic"] == [
-        {"signal_reason": "cancel", "limit": 0},
+        {"exit_status": [-1, 255], "signal_reason": "cancel", "limit": 0},
         {"exit_status": [79, -1, 255], "limit": 2},
     ]
     jobs = [{"BUILDKITE": "true", "BUILDKITE_RETRY_COUNT": count} for count in "12"]

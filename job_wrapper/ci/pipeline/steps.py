@@ -92,7 +92,7 @@ def _step(test: Test, arguments: list[str], options: StepOptions, warn: Warn) ->
         # Each rule has a count of its own, so the causes share one. A job that Buildkite timed out
         # may have their statuses too, and would only time out again. The first match applies.
         causes = [int(Code.RETRY_DUE), _AGENT_LOST, _AGENT_STOPPED]
-        timed_out = {"signal_reason": "cancel", "limit": 0}
+        timed_out = {"exit_status": causes[1:], "signal_reason": "cancel", "limit": 0}
         automatic = [timed_out, {"exit_status": causes, "limit": retries}]
         step["retry"] = template.get("retry", {}) | {"automatic": automatic}
     if not test.stable:
