@@ -149,7 +149,8 @@ def cpu_while_watching() -> str:
             time.sleep(window)
             return (used() - before) / window
 
-    one, many = share("touch up; sleep 600", 20), share(f"{THOUSAND}; touch up; wait", 60)
+    # A large tree is sampled seldom, so a short window would hold too few samples.
+    one, many = share("touch up; sleep 600", 20), share(f"{THOUSAND}; touch up; wait", 240)
     return f"{one:.2%} of a core for one process, {many:.2%} for 1,000"
 
 
