@@ -39,7 +39,11 @@ class Copies:
 
         # A pipe that nobody reads, a dead mount or another's lock would hold us for ever.
         deadline, thread = self._deadline(), threading.Thread(target=attempt, daemon=True)
-        thread.start()
+        try:
+            thread.start()
+        except RuntimeError:  # the workload has used up the limit on processes
+            attempt()
+            return
         thread.join(0.4)  # even at the end of a cancel, on a busy machine
         while thread.is_alive() and time.monotonic() < deadline():
             thread.join(0.05)

@@ -7,6 +7,7 @@ standard library.
 
 import contextlib
 import marshal
+import os
 import re
 import signal
 import subprocess
@@ -54,7 +55,9 @@ class PatternSearch:
             _send((self._patterns, [line[-_LONGEST_LINE:] for line in lines]), requests)
             hits, too_slow = _receive(replies)
         except (OSError, EOFError):
-            self.dropped = dict.fromkeys(self._patterns, "lost its process") | self.dropped
+            self.dropped = (
+                dict.fromkeys(self._patterns, "had not searched all of the output") | self.dropped
+            )
             return {}
         self.dropped |= dict.fromkeys(too_slow, "was too slow on a line")
         return dict(hits)
@@ -77,13 +80,15 @@ def _receive(pipe: IO[bytes]) -> Any:
 def _serve() -> None:
     signal.signal(signal.SIGVTALRM, _interrupt)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGVTALRM])
-    too_slow: set[str] = set()
+    too_slow, wrapper = set[str](), os.getppid()
     while True:
         patterns, lines = _receive(sys.stdin.buffer)
         hits: dict[int, Hit] = {}
         for index, pattern in enumerate(map(re.compile, patterns)):
             try:
                 for number, line in enumerate([] if pattern.pattern in too_slow else lines):
+                    if os.getppid() != wrapper:  # it was killed, and many lines can take minutes
+                        return
                     if number not in hits and (groups := _search(pattern, line)):
                         hits[number] = index, groups
             except TimeoutError:

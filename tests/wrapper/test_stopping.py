@@ -286,6 +286,15 @@ def test_a_slow_case_pattern_cannot_hold_up_the_timeout(shell, pattern, repeats)
     assert [case["name"] for case in shell.record()["cases"]] == ["b"], "the other one goes on"
 
 
+def test_a_long_search_ends_with_a_killed_wrapper(shell):
+    lines = python("import os; os.write(1, (b'x: ' * 40 + b'\\n') * 2000)")
+    pattern = r"(?P<name>.*): .*: .*: (?P<ops>\d+) ops/s"
+    wrapper = shell.start("run", f"{lines}; touch up; sleep 60", "--case-result", pattern)
+    shell.wait_for_file("up")
+    wrapper.kill()
+    wait_for(lambda: not shell.processes(), 15)
+
+
 def test_own_patterns_outlast_a_signal_to_the_whole_group(shell):
     workload = "trap 'echo END a; exit' TERM; touch up; sleep 60 & wait"
     wrapper = shell.start("run", workload, "--case-result", r"END (?P<name>\w+)")
