@@ -156,7 +156,7 @@ class LogReader:
             start = case.start() if len(line) > LONGEST_LINE else 0
             stretch.add_case_line(line[start : start + LONGEST_LINE])
         elif run_id := _RUN_ID.search(line):
-            stretch.run_id = run_id[1]
+            stretch.run_id = stretch.run_id or run_id[1]  # a staged test has no start line
         elif raw.endswith(("\n", "\r")):  # or its number may have lost digits
             stretch.ending = _ENDING.search(line) or stretch.ending
         return None

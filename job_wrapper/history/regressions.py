@@ -93,6 +93,8 @@ def judge_run(index: Index, run: Run) -> list[Finding]:
 def judge_documents(index: Index, run_id: str, documents: Documents) -> list[Finding]:
     """The same, for a run whose record is not complete yet."""
     run = describe_run(run_id, documents)
+    if run.kind == "bisect" and run.rerun_of:
+        run.kind = "test"  # it enters no baseline, but must fail as the original did
     with index.reading() as database:
         return _findings(database, run, numbers_of(documents), resets_of(index, run.name))
 

@@ -5,7 +5,9 @@ since a cancel leaves little time and a kill leaves none.
 """
 
 import contextlib
+import fcntl
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,7 +27,8 @@ def save(orders: Sequence[Order]) -> None:
     contexts = [masker_for(o.test).mask_values(describe_attempt(o, 1, None)) for o in orders]
     with contextlib.suppress(OSError):  # the first run will say what is wrong with the home
         _folder().mkdir(parents=True, exist_ok=True)
-        replace_file(_path(orders[0].settings.invocation), to_json_bytes(contexts))
+        replace_file(path := _path(orders[0].settings.invocation), to_json_bytes(contexts))
+        fcntl.flock(os.open(path, os.O_RDWR), fcntl.LOCK_EX)  # held until this process ends
         for invocation in invocations()[:-_MOST_KEPT]:
             _path(invocation).unlink()
 
@@ -33,6 +36,16 @@ def save(orders: Sequence[Order]) -> None:
 def forget(orders: Sequence[Order]) -> None:
     with contextlib.suppress(OSError):
         _path(orders[0].settings.invocation).unlink()
+
+
+def is_under_way(invocation: str) -> bool:
+    """Even between two tests, when no run shows it."""
+    try:
+        with _path(invocation).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def invocations() -> list[str]:

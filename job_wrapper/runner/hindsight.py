@@ -2,18 +2,21 @@
 
 import contextlib
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from job_wrapper.errors import Refusal
 from job_wrapper.history import Index, Run, compare, find_run, judge_documents, last_good_before
 from job_wrapper.history.bucket import sync_bucket
-from job_wrapper.history.runs import read_documents
+from job_wrapper.history.runs import dig, read_documents
 from job_wrapper.history.states import recent_results, state_of
 from job_wrapper.history.webhook import post
 from job_wrapper.history.wording import in_brief
 from job_wrapper.record.folder import SUMMARY, RunFolder
 from job_wrapper.record.summary import Summary
+from job_wrapper.wrapper.delivery import Delivery
 
+_DEFAULT_SUITE = "release_tests.yaml"
 _TROUBLE = (Refusal, OSError)
 # Enough for a full baseline, even if half are failures or from other machines.
 _RUNS_FOR_A_BASELINE = 60
@@ -50,11 +53,11 @@ def regressions_of(folder: RunFolder, summary: Summary | None = None) -> list[st
 
 def against_last_good(folder: RunFolder) -> str | None:
     """A heading and a few indented lines, or None if the test has never passed."""
-    with contextlib.suppress(*_TROUBLE):
+    with contextlib.suppress(*_TROUBLE, ValueError):
         run = _indexed(index := Index(), folder)
         if run and (good := last_good_before(index, run)):
             lines = in_brief(compare(index.folder(good.run_id), folder)).splitlines()
-            pair = [each.uri or each.run_id for each in (good, run)]
+            pair = [_reference(index, each) for each in (good, run)]
             lines.append(f"In full: {shlex.join(['job-wrapper', 'compare', *pair])}")
             return "\n    ".join([f"Against the last good run, {good.title}:", *lines])
     return None
@@ -68,7 +71,7 @@ def bisect_command(folder: RunFolder) -> str | None:
         if not (run and good and run.git_commit and good.git_commit not in (None, run.git_commit)):
             return None
         words = ["job-wrapper", "bisect", run.name, str(good.git_commit)[:12], run.git_commit[:12]]
-        words += ["--smoke-test"] * run.smoke
+        words += _flags_like(run, folder.context())
         # A bisect has no history to judge by, so a regression needs a limit of its own.
         for finding in judge_documents(index, run.run_id, read_documents(folder)):
             if finding.is_flagged and finding.sentence().rstrip(".") in run.reason:
@@ -113,6 +116,24 @@ def jailed_tests(
                 states = {name: state_of(recent_results(database, name)) for name in tests}
             return {name for name, state in states.items() if state == "jailed"}
     return set()
+
+
+def _reference(index: Index, run: Run) -> str:
+    """The URI, which works on any machine, if the store has the run."""
+    folder = index.folder(run.run_id)
+    is_owed = Delivery.load(folder, folder.summary()).pending()
+    return run.uri if run.uri and not is_owed else run.run_id
+
+
+def _flags_like(run: Run, context: dict[str, Any]) -> Iterator[str]:
+    if (suite := dig(context, "test", "suite_file_in_repository")) not in (None, _DEFAULT_SUITE):
+        yield f"--suite={suite}"
+    if run.smoke:
+        yield "--smoke-test"
+    if run.backend not in (None, "local") and context.get("backend_is_for_all", True):
+        yield f"--backend={run.backend}"
+    if address := dig(context, "backend", "address"):
+        yield f"--address={address}"
 
 
 def _indexed(index: Index, folder: RunFolder) -> Run | None:

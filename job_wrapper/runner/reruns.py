@@ -40,11 +40,11 @@ class Original:
 
     @property
     def looks_back(self) -> bool:
-        """Whether the code here is older than the run's, or unknown. Its result is then no news."""
+        """Whether the code here may be older than the run's. Its result is then no news."""
         here = git_commit(str(self.test.folder))
         if not self.commit or here == self.commit:
             return False
-        return not here or is_ancestor(self.test.folder, here, self.commit)
+        return not (here and is_ancestor(self.test.folder, self.commit, here))
 
     def commit_notice(self) -> str | None:
         here = git_commit(str(self.test.folder))
@@ -131,7 +131,7 @@ def unpassed_beside(
         for run in last_attempts
         if run not in running and not ((verdict := Verdict.load(run)) and verdict.passed)
     ]
-    if running:
+    if running or agenda.is_under_way(wanted):
         warn("that command is still running, so only its failures so far are repeated")
         return originals
     started = {context.get("invocation_position") for context in attempts.values()}

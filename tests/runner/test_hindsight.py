@@ -1,8 +1,11 @@
 """What history adds to `test` and `buildkite`."""
 
+import json
 import re
 import shlex
 import shutil
+
+import yaml
 
 from support.git import commit, git
 
@@ -75,20 +78,35 @@ def test_the_reports_commands_work_on_another_machine(shell, suite):
         commits.append(commit(shell.dir, "time"))
         if seconds == 2:
             assert [shell("test", *store).code for _ in range(5)] == [0] * 5
-    report = shell("test", *store).stdout
+    (shell.dir / "release_tests.yaml").rename(shell.dir / "nightly.yaml")
+    report = shell("test", "--suite", "nightly.yaml", *store).stdout
+    git(shell.dir, "checkout", "HEAD~")
+    assert shell("rerun", "last").code == 41, "an older commit is judged too"
     shutil.rmtree(shell.home)
     compare, bisect = re.findall(r"(?:In full|Bisect): +job-wrapper (.*)", report)
     assert "2.00x worse" in shell(*shlex.split(compare)).stdout
     assert shell(*shlex.split(bisect), "--json").objects[-1]["first_bad_commit"] == commits[2]
 
 
+def test_a_run_that_the_store_lacks_is_compared_by_its_id(shell, suite):
+    suite(one=SCRIPT)
+    (shell.root / "file").touch()
+    store = ("--upload", f"file://{shell.root}/file/store")
+    measure(shell, 2, *store)
+    (shell.dir / "broken").touch()
+    [command] = re.findall(r"In full: job-wrapper (.*)", measure(shell, 4, *store).stdout)
+    assert "2.00x worse" in shell(*shlex.split(command)).stdout
+
+
 def test_the_log_of_several_tests_is_ingested_with_each_ones_cases(shell, suite):
     suite(one="echo 'Result of case a: {}'", two="echo 'Result of case b: {}'; false")
+    tests = yaml.safe_load((shell.dir / "release_tests.yaml").read_text())
+    tests.append({"name": "staged", "stages": [{"name": "only", "script": "true"}]})
+    (shell.dir / "release_tests.yaml").write_text(json.dumps(tests))
     with (shell.dir / "build.log").open("ab") as log:
         shell("test", stdout=log, stderr=log)
     shutil.rmtree(shell.home)
-    ingested = shell("ingest", "build.log")
-    assert ingested.code == 0, ingested.stderr
-    records = [shell.record(run["run_id"]) for run in shell("runs", "--json").objects]
+    assert "1 fault(s)" in shell("ingest", "build.log").stdout, "the stage's run has no name"
+    records = [shell.record(run["run_id"]) for run in shell("runs", "--json").objects[:2]]
     found = [(each["name"], each["outcome"], each["cases"][0]["name"]) for each in records]
     assert found == [("one", "success", "a"), ("two", "failed", "b")]

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import signal
+import socket
 from pathlib import Path
 
 import pytest
@@ -148,7 +149,7 @@ def test_every_command_of_the_runbook_works(shell, suite):
     (shell.dir / "mended").unlink()
     red = shell("test", "--upload", store).summary["run_id"]
     (shell.dir / "mended").touch()
-    names = {"RUN": red, "URI": f"{store}/reads/{red}", "NAME": "reads"}
+    names = {"RUN": red, "URI": f"{store}/reads/{red}", "NAME": "reads", "STORE": store}
     for command in commands:
         done = shell(*(names.get(word, word) for word in shlex.split(command)))
         assert done.code == (40 if command.startswith("attach") else 0), (command, done.stderr)
@@ -200,6 +201,20 @@ def test_a_cancel_while_the_verdict_is_sent_still_reports_it(shell, suite, s3):
         process.terminate()
         run = process.finish()
     assert (run.objects[0]["status"], run.summary["outcome"]) == ("passed", "success")
+
+
+def test_rerun_failed_leaves_alone_what_a_live_command_has_yet_to_run(shell, suite):
+    suite(one="false", two="true")
+    with socket.create_server(("127.0.0.1", 0)) as webhook:
+        webhook.settimeout(60)
+        url = f"http://127.0.0.1:{webhook.getsockname()[1]}/"
+        process = shell.start("test", env={"JOB_WRAPPER_WEBHOOK_URL": url})
+        with webhook.accept()[0]:  # it is between its tests
+            process.send_signal(signal.SIGSTOP)
+            planned = shell("rerun", "--failed", "--dry-run", "--json")
+            process.send_signal(signal.SIGCONT)
+    process.finish()
+    assert [each["name"] for each in planned.objects] == ["one"]
 
 
 def test_rerun_failed_from_a_store_and_off_it(shell, suite):
