@@ -1,3 +1,4 @@
+import signal
 import subprocess
 
 import pytest
@@ -6,6 +7,12 @@ from support.machine import require_program, unavailable
 from support.shell import Shell
 
 pytest_plugins = ["support.stores"]
+
+# In the background or under nohup these are ignored, and the commands that tests signal would
+# inherit that. A handler is not inherited.
+for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture
