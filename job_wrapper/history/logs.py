@@ -28,7 +28,7 @@ from job_wrapper.record import folder as names
 from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.log import LogWriter
 from job_wrapper.record.text import without_colours
-from job_wrapper.wrapper.cases import LONGEST_LINE, MOST_CASES, CaseBook, interrupt
+from job_wrapper.wrapper.cases import LONGEST_LINE, MOST_CASES, TOO_MANY_CASES, CaseBook, interrupt
 from job_wrapper.wrapper.masking import Masker
 from job_wrapper.wrapper.plan import Plan
 
@@ -206,8 +206,7 @@ class LogReader:
         summary, cases = self._summary(stretch), stretch.cases()
         is_rays = not (stretch.summary and is_ours(stretch.summary))
         if stretch.has_lost_cases and is_rays:  # ours has said so itself
-            warning = "There were too many cases to keep them all; the log has the rest."
-            summary["warnings"] = [*summary["warnings"], warning]
+            summary["warnings"] = [*summary["warnings"], TOO_MANY_CASES]
         context = {"command": stretch.command} if stretch.command else {}
         documents = {names.SUMMARY: summary, names.CASES: cases, names.CONTEXT: context}
         return Arrival("log", self._source, documents, files, is_rays)

@@ -14,6 +14,7 @@ from job_wrapper.wrapper.searching import contains
 
 LONGEST_LINE = 64 << 10
 MOST_CASES = 10_000
+TOO_MANY_CASES = "There were too many cases to keep them all; the log has the rest."
 _MOST_TEXT = 8 << 20
 _LONGEST_UNPARSED = 2000
 
@@ -81,7 +82,7 @@ class CaseBook:
             for pattern, fault in self.own_patterns.dropped.items():
                 warnings.append(f"The case pattern {pattern} {fault}, and was dropped.")
         if self.overflowed:
-            warnings.append("There were too many cases to keep them all; the log has the rest.")
+            warnings.append(TOO_MANY_CASES)
         return warnings
 
     def _read(self, line: str, own: Hit | None, stream: object) -> None:

@@ -52,7 +52,7 @@ class ResultsFile:
         original = self.path.read_bytes()
         fault, text = _fault_in(original), _as_utf8(original)
         masked = self._masker.mask(text) if fault else self._masker.mask_json(text)
-        if masked == text:
+        if masked == text and text is not original:  # keep the encoding that it came in
             masked = self._masker.mask(original) if fault else original
         if fault:
             return masked, f"{fault}; it is kept as it is"
