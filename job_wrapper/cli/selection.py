@@ -8,8 +8,7 @@ from pathlib import Path
 from job_wrapper.errors import Refusal
 from job_wrapper.suite import Suite, Test, load_suite, select
 from job_wrapper.suite.faults import BAD_SUITE
-
-DEFAULT_SUITE = Path("release_tests.yaml")
+from job_wrapper.suite.model import DEFAULT_SUITE
 
 
 def add_suite_flag(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from job_wrapper.record.home import folder_of
 from job_wrapper.record.log import log_tail
 from job_wrapper.record.summary import Outcome
 from job_wrapper.record.verdict import Status, Verdict
-from job_wrapper.runner.hindsight import against_last_good, bisect_command, regressions_of
+from job_wrapper.runner.hindsight import against_last_good, regressions_of
 from job_wrapper.runner.orders import Attempt, Result
 from job_wrapper.runner.stages.rows import first_failure
 from job_wrapper.runner.tracebacks import ended_with, find_traceback, last_words, log_lines
@@ -97,9 +97,10 @@ def _diagnose(result: Result, attempt: Attempt, in_a_hurry: bool) -> Diagnosis:
         ("Elsewhere", f"job-wrapper rerun {shlex.quote(uri)}" if uri else ""),
     ]
     excerpts = [] if in_a_hurry else _excerpts(attempt)
-    if not in_a_hurry and verdict.status in (Status.FAILED, Status.TIMEOUT):
-        excerpts += _comparison(folder)
-        commands.append(("Bisect", bisect_command(folder) or ""))
+    is_the_tests_fault = verdict.status in (Status.FAILED, Status.TIMEOUT)
+    if is_the_tests_fault and not in_a_hurry and (since := against_last_good(folder)):
+        excerpts.append((f"Against the last good run, {since.title}", "\n".join(since.lines)))
+        commands.append(("Bisect", since.bisect_command or ""))
     return Diagnosis(
         title=f"{summary.name}: {verdict.status.value} (exit {verdict.exit_code})",
         facts=[fact for fact in facts if fact[1]],
@@ -133,12 +134,6 @@ def _where_it_failed(folder: RunFolder) -> RunFolder | None:
         return folder
     verdict = Verdict.load(run := folder_of(stage.run_id))
     return None if verdict and verdict.violations else _where_it_failed(run)
-
-
-def _comparison(folder: RunFolder) -> list[tuple[str, str]]:
-    text = against_last_good(folder)
-    heading, _, lines = (text or "").partition("\n")
-    return [(heading.removesuffix(":"), textwrap.dedent(lines))] if text else []
 
 
 def _listed(texts: list[str]) -> str:

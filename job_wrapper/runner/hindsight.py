@@ -3,7 +3,7 @@
 import contextlib
 import shlex
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from job_wrapper.errors import Refusal
 from job_wrapper.history import Index, Run, compare, find_run, judge_documents, last_good_before
@@ -14,9 +14,9 @@ from job_wrapper.history.webhook import post
 from job_wrapper.history.wording import in_brief
 from job_wrapper.record.folder import SUMMARY, RunFolder
 from job_wrapper.record.summary import Summary
+from job_wrapper.suite.model import DEFAULT_SUITE
 from job_wrapper.wrapper.delivery import Delivery
 
-_DEFAULT_SUITE = "release_tests.yaml"
 _TROUBLE = (Refusal, OSError)
 # Enough for a full baseline, even if half are failures or from other machines.
 _RUNS_FOR_A_BASELINE = 60
@@ -51,34 +51,21 @@ def regressions_of(folder: RunFolder, summary: Summary | None = None) -> list[st
     return []
 
 
-def against_last_good(folder: RunFolder) -> str | None:
-    """A heading and a few indented lines, or None if the test has never passed."""
+class SinceLastGood(NamedTuple):
+    title: str  # of the good run
+    lines: list[str]
+    bisect_command: str | None
+
+
+def against_last_good(folder: RunFolder) -> SinceLastGood | None:
+    """None if the test has never passed."""
     with contextlib.suppress(*_TROUBLE, ValueError):
         run = _indexed(index := Index(), folder)
         if run and (good := last_good_before(index, run)):
             lines = in_brief(compare(index.folder(good.run_id), folder)).splitlines()
             pair = [_reference(index, each) for each in (good, run)]
             lines.append(f"In full: {shlex.join(['job-wrapper', 'compare', *pair])}")
-            return "\n    ".join([f"Against the last good run, {good.title}:", *lines])
-    return None
-
-
-def bisect_command(folder: RunFolder) -> str | None:
-    """What would find the commit behind a failure, if the test passed at another."""
-    with contextlib.suppress(*_TROUBLE, ValueError):
-        run = _indexed(index := Index(), folder)
-        good = run and last_good_before(index, run)
-        if not (run and good and run.git_commit and good.git_commit not in (None, run.git_commit)):
-            return None
-        words = ["job-wrapper", "bisect", run.name, str(good.git_commit)[:12], run.git_commit[:12]]
-        words += _flags_like(run, folder.context())
-        # A bisect has no history to judge by, so a regression needs a limit of its own.
-        for finding in judge_documents(index, run.run_id, read_documents(folder)):
-            if finding.is_flagged and finding.sentence().rstrip(".") in run.reason:
-                side = "--max" if finding.better == "lower" else "--min"
-                words += ["--metric", finding.metric, f"{side}={finding.limit:.4g}"]
-                break
-        return shlex.join(words)
+            return SinceLastGood(good.title, lines, _bisect_command(index, good, run, folder))
     return None
 
 
@@ -125,8 +112,24 @@ def _reference(index: Index, run: Run) -> str:
     return run.uri if run.uri and not is_owed else run.run_id
 
 
+def _bisect_command(index: Index, good: Run, run: Run, folder: RunFolder) -> str | None:
+    """What would find the commit behind a failure, if the test passed at another."""
+    if not (run.git_commit and good.git_commit) or good.git_commit == run.git_commit:
+        return None
+    words = ["job-wrapper", "bisect", run.name, good.git_commit[:12], run.git_commit[:12]]
+    words += _flags_like(run, folder.context())
+    # A bisect has no history to judge by, so a regression needs a limit of its own.
+    for finding in judge_documents(index, run.run_id, read_documents(folder)):
+        if finding.is_flagged and finding.sentence().rstrip(".") in run.reason:
+            side = "--max" if finding.better == "lower" else "--min"
+            words += ["--metric", finding.metric, f"{side}={finding.limit:.4g}"]
+            break
+    return shlex.join(words)
+
+
 def _flags_like(run: Run, context: dict[str, Any]) -> Iterator[str]:
-    if (suite := dig(context, "test", "suite_file_in_repository")) not in (None, _DEFAULT_SUITE):
+    suite = dig(context, "test", "suite_file_in_repository")
+    if suite not in (None, str(DEFAULT_SUITE)):
         yield f"--suite={suite}"
     if run.smoke:
         yield "--smoke-test"

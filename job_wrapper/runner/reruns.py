@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from job_wrapper.runner.definitions import find_suite_file, restore_definition
 from job_wrapper.runner.orders import Resumption
 from job_wrapper.runner.stages.rows import Row, State, load_rows
 from job_wrapper.suite import Test
+from job_wrapper.suite.model import DEFAULT_SUITE
 from job_wrapper.wrapper.context import git_commit
 from job_wrapper.wrapper.masking import MASK
 from job_wrapper.wrapper.stored import summary_of
@@ -38,16 +40,20 @@ class Original:
     commit: str | None
     stages: list[Row]
 
-    @property
+    @cached_property
+    def _commit_here(self) -> str | None:
+        return git_commit(str(self.test.folder))
+
+    @cached_property
     def looks_back(self) -> bool:
         """Whether the code here may be older than the run's. Its result is then no news."""
-        here = git_commit(str(self.test.folder))
+        here = self._commit_here
         if not self.commit or here == self.commit:
             return False
         return not (here and is_ancestor(self.test.folder, self.commit, here))
 
     def commit_notice(self) -> str | None:
-        here = git_commit(str(self.test.folder))
+        here = self._commit_here
         if not self.commit or here == self.commit:
             return None
         now = f"is at {here[:12]}" if here else "is in no git checkout"
@@ -165,7 +171,7 @@ def _as_recorded_test(summary: Summary, context: dict[str, Any]) -> dict[str, An
         "definition": {"name": " ".join(summary.name.split()), "run": run},
         "is_whole": context.get("command_is_whole", False),
         "is_smoke": False,
-        "suite_file": f"{context.get('working_dir', '.')}/release_tests.yaml",
+        "suite_file": f"{context.get('working_dir', '.')}/{DEFAULT_SUITE}",
         "suite_file_in_repository": None,
     }
 

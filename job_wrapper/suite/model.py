@@ -26,6 +26,8 @@ from job_wrapper.suite.variables import (
     resolve,
 )
 
+DEFAULT_SUITE = Path("release_tests.yaml")
+
 Frequency = Literal["manual", "multi", "nightly", "nightly-3x", "weekly", "monthly", "disabled"]
 FREQUENCIES: tuple[str, ...] = get_args(Frequency)
 DEFAULT_ALERT = "default"

@@ -171,7 +171,7 @@ def test_a_comparison(shell, record):
     good = record(cases=cases, git_commit="aaa", test=test("v1"))
     cases = [case("a", time=2, tput=30, errors=4), case("b", "interrupted")]
     bad = record(42, cases=cases, git_commit="bbb", test=test("v2"))
-    assert [line.strip() for line in hindsight.against_last_good(bad).splitlines()[1:-1]] == [
+    assert hindsight.against_last_good(bad).lines[:-1] == [
         "a.errors: worse, 0 -> 4",
         "a.tput: 3.00x worse, 90 -> 30",
         "a.time: 2.00x worse, 1 -> 2",
