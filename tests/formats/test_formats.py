@@ -1,4 +1,4 @@
-"""What the first release stored opens whole. The files under 1/ must never change."""
+"""What each release stored opens whole. The files under 1/ and 2/ must never change."""
 
 import contextlib
 import json
@@ -10,9 +10,17 @@ from pathlib import Path
 import pytest
 
 FIRST = Path(__file__).parent / "1"
+SECOND = Path(__file__).parent / "2"
 TIMED_OUT = "20261225-125909-235-fc2384"
 STAGED = "20261225-125913-021-741085"
 UNSENT = "20261225-125914-203-620f26"
+
+
+def restore_times(home):
+    """A checkout changes the folders' times, and the index would then read them all again."""
+    with contextlib.closing(sqlite3.connect(home / "index.sqlite")) as index:
+        for name, stamp in index.execute("SELECT name, stamp FROM folders WHERE stamp NOTNULL"):
+            os.utime(home / "runs" / name, ns=(stamp, stamp))
 
 
 @pytest.fixture
@@ -55,11 +63,21 @@ def test_what_was_undelivered_can_still_be_sent(shell):
 
 @pytest.mark.usefixtures("state")
 def test_the_index_says_what_a_rebuilt_one_says(shell):
-    # A checkout changes the folders' times, and the index would then read them all again.
-    with contextlib.closing(sqlite3.connect(shell.home / "index.sqlite")) as index:
-        for name, stamp in index.execute("SELECT name, stamp FROM folders"):
-            os.utime(shell.home / "runs" / name, ns=(stamp, stamp))
+    restore_times(shell.home)
     from_the_old_index = shell("history", "reads", "--json")
     (shell.home / "index.sqlite").unlink()
     assert TIMED_OUT in from_the_old_index.stdout
     assert from_the_old_index.objects == shell("history", "reads", "--json").objects
+
+
+def test_the_second_index_and_a_cancelled_commands_agenda_open(shell):
+    shutil.copytree(SECOND / "state", shell.home)
+    restore_times(shell.home)
+    tests = shell("history", "--json").objects
+    # It failed twice, once as a rerun.
+    assert [test["state"] for test in tests if test["name"] == "broken"] == ["failing"]
+    (shell.home / "index.sqlite").unlink()
+    assert shell("history", "--json").objects == tests
+    first = shell("runs", "--json").objects[0]["run_id"]
+    planned = shell("rerun", first, "--failed", "--suite-folder", ".", "--dry-run", "--json")
+    assert [each["name"] for each in planned.objects] == ["broken", "stopped", "waiting"]
