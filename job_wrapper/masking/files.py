@@ -86,8 +86,7 @@ def _checked(chunks: Iterable[bytes], masker: Masker) -> Iterator[bytes]:
 
 
 def has_secret(data: bytes, masker: Masker) -> bool:
-    """What only looks like a URL's password does not count: code and random bytes have that."""
-    return bool(masker.needles.found_in(data))
+    return masker.knows_secret_in(data)
 
 
 def _text_only(chunks: Iterable[bytes]) -> Iterator[bytes]:

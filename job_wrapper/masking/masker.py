@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from job_wrapper.masking.searching import Needles
-from job_wrapper.masking.secrets import NO_DIGEST, NO_PORT, find_secrets, forms_of
+from job_wrapper.masking.secrets import NO_DIGEST, NO_PORT, find_secrets, forms_of, in_base64
+from job_wrapper.masking.wrapped import WrappedBase64, unfinished_from
 from job_wrapper.record.aliases import ALIAS, alias_of
 from job_wrapper.record.context import RecordedTest
 
@@ -21,7 +22,6 @@ _URL_PASSWORD = re.compile(
     rb"://%s:%s(%s{1,2048})@%s" % (_USER, NO_PORT.encode(), _PASSWORD_BYTE, NO_DIGEST.encode())
 )
 _UNFINISHED_PASSWORD = re.compile(rb"://%s:(%s{0,2048})\Z" % (_USER, _PASSWORD_BYTE))
-_UNFINISHED_USER = re.compile(rb":(/(/%s:?)?)?\Z" % _USER)
 _JSON_TOKEN = re.compile(rb'"[^"]*"|[-+.\w]+')
 _AFTER_KEY = re.compile(rb"\s*:")
 # Ray's format, benchmark tools and lists of results keep a metric's name under these keys.
@@ -43,7 +43,9 @@ class Masker:
     def __init__(self, secrets: Iterable[str]) -> None:
         self.secrets = frozenset(secrets)
         self._forms = {form for secret in self.secrets for form in forms_of(secret)}
-        self.needles = Needles(self._forms)
+        encoded = {form.encode() for secret in self.secrets for form in in_base64(secret)}
+        self._wrapped = WrappedBase64(encoded)
+        self._needles = Needles({*(self._forms - encoded), *self._wrapped.clues})
         self._settled_names: dict[str, str] = {}
 
     @classmethod
@@ -142,7 +144,7 @@ class Masker:
             token = json.dumps(masked, ensure_ascii=False).encode()
         # A secret with a backslash may have been written without escaping.
         raw = token[1:-1]
-        if self.needles.found_in(raw):
+        if self.knows_secret_in(raw):
             return b'"%s"' % (_alias(raw) if is_name else MASK)
         return token
 
@@ -171,24 +173,26 @@ class Masker:
         """Where the secrets are, in order. Those that overlap make one span."""
         # Looking for one byte is many times faster than the pattern, and usually settles it.
         found = [match.span(1) for match in _URL_PASSWORD.finditer(data)] if b"@" in data else []
-        for form in self.needles.found_in(data):
+        return _merge([*found, *self._known_spans(data)])
+
+    def knows_secret_in(self, data: bytes) -> bool:
+        """What only looks like a URL's password does not count, since random bytes have that."""
+        return any(self._known_spans(data))
+
+    def _known_spans(self, data: bytes) -> Iterator[tuple[int, int]]:
+        found = self._needles.found_in(data)
+        for form in self._forms.intersection(found):
             start = data.find(form)
             while start >= 0:
-                found.append((start, start + len(form)))
+                yield start, start + len(form)
                 start = data.find(form, start + 1)
-        return _merge(found)
+        yield from self._wrapped.spans(data, found)
 
     def undecided_from(self, data: bytes) -> int:
         """Where the tail begins that more data could turn into a secret."""
         url = _UNFINISHED_PASSWORD.search(data, max(0, len(data) - _LONGEST_URL))
-        cut = url.start(1) if url else len(data)
-        for form in self._forms:
-            start = data.find(form[0], max(0, len(data) - len(form) + 1), cut)
-            while start >= 0 and not form.startswith(data[start:]):
-                start = data.find(form[0], start + 1, cut)
-            if start >= 0:
-                cut = start
-        return cut
+        starts = [unfinished_from(data, form) for form in self._forms]
+        return min(url.start(1) if url else len(data), self._wrapped.undecided_from(data), *starts)
 
 
 class MaskedStream:
@@ -200,7 +204,7 @@ class MaskedStream:
     def __init__(self, masker: Masker, *, is_json: bool = False) -> None:
         self._masker = masker
         self._is_json = is_json
-        self._passed = b""  # already returned, and needed to recognise a URL's password
+        self._passed = b""  # already returned, and needed to recognise what goes on from it
         self._held = b""
 
     def feed(self, chunk: bytes) -> bytes:
@@ -211,9 +215,8 @@ class MaskedStream:
             if start < cut < end and len(data) - start < _MOST_HELD:
                 cut = start
         cut = max(cut, begin)
-        url = _UNFINISHED_USER.search(data, max(0, cut - _LONGEST_USER), cut)
-        self._passed, self._held = url[0] if url else b"", data[cut:]
-        return self._masked(data, spans, begin, cut)
+        self._passed, self._held = data[max(0, cut - _LONGEST_USER) : cut], data[cut:]
+        return self._masked(data, spans, begin, cut) if cut > begin else b""
 
     def flush(self) -> bytes:
         data, begin = self._passed + self._held, len(self._passed)

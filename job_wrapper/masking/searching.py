@@ -1,7 +1,7 @@
 """Searching every chunk of a workload's output and artifacts, which is most of their cost.
 
-With 8 secrets, Python's `in` for each of their forms takes 4.6 CPU seconds for a GiB of random
-bytes and 5.1 for a GiB of log. This module takes 1.0 and 0.13.
+With 8 secrets, Python's `in` for each needle takes five times as long as this module, both on
+random bytes and on a log.
 """
 
 import collections

@@ -214,7 +214,8 @@ def forms_of(secret: str) -> set[bytes]:
         repr(secret)[1:-1],
         *(quote(raw, safe=safe) for safe in ("", "/", "!*'()")),
         quote_plus(raw),
-        *_in_base64(raw.strip()),
+        *in_base64(secret),
+        *_base64_lines(raw.strip()),
     }
     shortest = max(1, min(SHORTEST, len(secret.strip())))
     return {os.fsencode(form) for form in forms if len(form.strip()) >= shortest}
@@ -229,16 +230,20 @@ def _in_json(secret: str) -> Iterator[str]:
             yield from (form, form.replace("/", "\\/"))
 
 
-def _in_base64(raw: bytes) -> Iterator[str]:
+def in_base64(secret: str) -> Iterator[str]:
     """The characters that the secret alone decides, at each place in a group of three bytes."""
+    raw = os.fsencode(secret).strip()
     for offset, first in enumerate((0, 2, 3)):
         text = base64.b64encode(bytes(offset) + raw).decode()[first : (offset + len(raw)) * 4 // 3]
-        pieces = [text]
-        if not offset and len(raw) <= _LONGEST_WRAPPED:  # the base64 command wraps its lines
-            pieces += [text[at : at + _BASE64_LINE] for at in range(0, len(text), _BASE64_LINE)]
-        yield from (piece for piece in pieces if len(piece) >= SHORTEST)
         if len(text) >= SHORTEST:
-            yield text.replace("+", "-").replace("/", "_")
+            yield from (text, text.replace("+", "-").replace("/", "_"))
+
+
+def _base64_lines(raw: bytes) -> list[str]:
+    """The lines that the base64 command makes of the secret alone, which a logger may prefix."""
+    text = base64.b64encode(raw).decode()[: len(raw) * 4 // 3]
+    lines = [text[at : at + _BASE64_LINE] for at in range(0, len(text), _BASE64_LINE)]
+    return [line for line in lines if len(line) >= SHORTEST and len(raw) <= _LONGEST_WRAPPED]
 
 
 def _as_bash_traces(word: str) -> str:

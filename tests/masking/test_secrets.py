@@ -150,8 +150,9 @@ def test_base64_at_any_alignment(encode, user, after):
 
 
 def test_base64_in_wrapped_lines():
-    lines = Masker([RANDOM * 6]).mask(base64.encodebytes(RANDOM.encode() * 6)).split()
-    assert lines == [b"***", b"***"]
+    masker, lines = Masker([RANDOM * 6]), base64.encodebytes(RANDOM.encode() * 6)
+    assert masker.mask(lines) == b"***\n"
+    assert masker.mask(lines.replace(b"\n", b"\n> ")).split() == [b"***", b">", b"***", b">"]
 
 
 @pytest.mark.parametrize(
