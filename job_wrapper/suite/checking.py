@@ -234,6 +234,8 @@ def _triggers(test: Test) -> Iterator[tuple[Location, str]]:
     for index, stage in enumerate(test.stages or ()):
         if stage.trigger:
             yield ["stages", index, "trigger"], stage.trigger
+    # A smoke form that has a fault is still as it was written, and may be of any shape.
     for index, written in enumerate((test.smoke_test or {}).get("stages") or ()):
-        if written.get("trigger"):
-            yield ["smoke_test", "stages", index, "trigger"], written["trigger"]
+        name = isinstance(written, dict) and written.get("trigger")
+        if name and isinstance(name, str):
+            yield ["smoke_test", "stages", index, "trigger"], name

@@ -38,6 +38,9 @@ def staged(*stages):
         (staged("{name: s, trigger: scorer}"), 3, "no test 'scorer'"),
         (staged("{name: s, trigger: b}") + "- {name: b}", 4, "has no `run.script`"),
         (staged("{name: s, script: x}") + "  run: {script: y}", 4, "not both"),
+        (staged(SERVICE) + "  smoke_test: {stages: [deploy]}", 4, "must be a mapping"),
+        (staged(SERVICE) + "  smoke_test: {stages: deploy}", 4, "must be a list"),
+        (staged(SERVICE) + "  smoke_test: {stages: [{name: s, trigger: [a]}]}", 4, "must be text"),
         (staged("{name: s, script: x}") + "  outputs: [m]", 4, "it belongs in a stage"),
         (
             staged(SERVICE, "{name: s, trigger: b, wait: no}") + "- {name: b, run: {script: x}}",
