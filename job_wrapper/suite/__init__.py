@@ -2,8 +2,8 @@
 
 from job_wrapper.suite.compute import ClusterSize, ComputeError, cluster_size, render_compute
 from job_wrapper.suite.faults import Fault, SuiteError, SuiteLine
-from job_wrapper.suite.limits import Limit
 from job_wrapper.suite.loading import Suite, load_suite
+from job_wrapper.suite.schema.metrics import Limit
 from job_wrapper.suite.schema.test import FREQUENCIES, Test
 from job_wrapper.suite.selection import select
 

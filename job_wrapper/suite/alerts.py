@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from job_wrapper.suite.limits import Limit
+from job_wrapper.suite.schema.metrics import Limit
 from job_wrapper.suite.schema.test import Rule
 
 

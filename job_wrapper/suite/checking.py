@@ -1,24 +1,21 @@
-"""Checking a test against its model, and its stages and triggers, with a line for each fault."""
+"""Checking a test against its model, and its stages against each other."""
 
 import functools
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 
 from job_wrapper.suite.expansion import ALERTS, DEFAULTS, SUFFIX
 from job_wrapper.suite.faults import Findings, did_you_mean, nearest, quoted
-from job_wrapper.suite.reading import YamlList, YamlMap
+from job_wrapper.suite.reading import Location, YamlList, YamlMap
 from job_wrapper.suite.schema.stage import Stage
-from job_wrapper.suite.schema.test import NO_SCRIPT, Definition, Test, Triggered
+from job_wrapper.suite.schema.test import NO_SCRIPT, Definition, Test
 from job_wrapper.suite.schema.values import Section
 
 Model = TypeVar("Model", bound=Section)
-Location = Sequence[str | int]
 
 _EXPANSION_KEYS = ("matrix", "variations", SUFFIX)
-_MOST_TRIGGERED = 100
 # A missing key may be a misspelt one. Only this many unknown keys are tried, since that is slow.
 _MOST_GUESSES = 20
 _MUST_BE = {
@@ -196,46 +193,3 @@ def stage_problems(test: Test) -> Iterator[tuple[Location, str]]:
                 "triggered test; give that service a `keep`"
             )
             yield ["stages", index, "wait"], message
-
-
-class BadTrigger(Exception):
-    def __init__(self, where: Location, message: str, missing: str = "") -> None:
-        super().__init__(message)
-        self.where, self.missing = where, missing
-
-
-def with_triggered(test: Test, by_name: Mapping[str, Test]) -> Test:
-    """Add every test that its triggers lead to, so that its record suffices for a rerun."""
-    found: dict[str, Triggered] = {}
-
-    def visit(name: str, path: list[str], where: Location) -> None:
-        if name in path:
-            cycle = " -> ".join(map(quoted, [*path[path.index(name) :], name]))
-            raise BadTrigger(where, f"the triggers form a cycle: {cycle}")
-        if name in found:
-            return
-        if not (child := by_name.get(name)):
-            message = f"there is no test {quoted(name)} to trigger{did_you_mean(name, by_name)}"
-            raise BadTrigger(where, message, name)
-        if len(found) == _MOST_TRIGGERED:
-            raise BadTrigger(where, f"the triggers lead to more than {_MOST_TRIGGERED} tests")
-        suite_file = os.path.relpath(child.source.file, test.source.file.parent)
-        found[name] = Triggered(definition=child.definition(), suite_file=suite_file)
-        for _, further in _triggers(child):
-            if further in by_name:  # if not, it is reported where it is written
-                visit(further, [*path, name], where)
-
-    for where, name in _triggers(test):
-        visit(name, [test.name], where)
-    return test.model_copy(update={"triggered": found}) if found else test
-
-
-def _triggers(test: Test) -> Iterator[tuple[Location, str]]:
-    for index, stage in enumerate(test.stages or ()):
-        if stage.trigger:
-            yield ["stages", index, "trigger"], stage.trigger
-    # A smoke form that has a fault is still as it was written, and may be of any shape.
-    for index, written in enumerate((test.smoke_test or {}).get("stages") or ()):
-        name = isinstance(written, dict) and written.get("trigger")
-        if name and isinstance(name, str):
-            yield ["smoke_test", "stages", index, "trigger"], name

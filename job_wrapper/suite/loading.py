@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from job_wrapper.suite.alerts import Alert, built_in_alerts
-from job_wrapper.suite.checking import BadTrigger, check, line_of, stage_problems, with_triggered
+from job_wrapper.suite.checking import check, line_of, stage_problems
 from job_wrapper.suite.expansion import ALERTS, DEFAULTS, Budget, entries_of, expand, merge
 from job_wrapper.suite.faults import (
     Fault,
@@ -23,6 +23,7 @@ from job_wrapper.suite.faults import (
 from job_wrapper.suite.reading import MOST_TESTS, YamlList, YamlMap, decode, read_bytes, read_yaml
 from job_wrapper.suite.schema.backends import Cluster
 from job_wrapper.suite.schema.test import WHOLE_IN_SMOKE_TEST, Rule, Run, Test, first_by_name
+from job_wrapper.suite.stage_tests import BadTrigger, with_triggered
 
 # These keys of Ray's are accepted, so that its suites load, and change nothing here.
 IGNORED_KEYS = (

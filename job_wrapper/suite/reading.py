@@ -9,7 +9,7 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,8 @@ _NULLS = {"", "~", "null", "Null", "NULL"}
 _CORE = "tag:yaml.org,2002:"
 _TYPED_TAGS = {f"{_CORE}{name}" for name in ("int", "float", "bool", "null")}
 _TAGS = {None, "!", f"{_CORE}str", f"{_CORE}map", f"{_CORE}seq", *_TYPED_TAGS}
+
+Location = Sequence[str | int]  # the keys and indexes that lead to a value
 
 
 class Unquoted(str):

@@ -1,12 +1,16 @@
-"""The ordinary tests that a staged test is made of."""
+"""The ordinary tests that a staged test is made of: its stages, and those that it triggers."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
 
-from job_wrapper.suite.limits import Limit, MetricSettings
+from job_wrapper.suite.faults import did_you_mean, quoted
+from job_wrapper.suite.reading import Location
+from job_wrapper.suite.schema.metrics import Limit, MetricSettings
 from job_wrapper.suite.schema.stage import Stage
-from job_wrapper.suite.schema.test import DEFAULT_ALERT, NO_SCRIPT, Test
+from job_wrapper.suite.schema.test import DEFAULT_ALERT, NO_SCRIPT, Test, Triggered
 from job_wrapper.suite.schema.variables import pairs
+
+_MOST_TRIGGERED = 100
 
 
 def stage_test(test: Test, stage: Stage) -> Test:
@@ -56,6 +60,49 @@ def parts_of(test: Test) -> Iterator[Test]:
         for form in whole.forms():
             yield form
             yield from (stage_test(form, stage) for stage in form.stages or ())
+
+
+class BadTrigger(Exception):
+    def __init__(self, where: Location, message: str, missing: str = "") -> None:
+        super().__init__(message)
+        self.where, self.missing = where, missing
+
+
+def with_triggered(test: Test, by_name: Mapping[str, Test]) -> Test:
+    """Add every test that its triggers lead to, so that its record suffices for a rerun."""
+    found: dict[str, Triggered] = {}
+
+    def visit(name: str, path: list[str], where: Location) -> None:
+        if name in path:
+            cycle = " -> ".join(map(quoted, [*path[path.index(name) :], name]))
+            raise BadTrigger(where, f"the triggers form a cycle: {cycle}")
+        if name in found:
+            return
+        if not (child := by_name.get(name)):
+            message = f"there is no test {quoted(name)} to trigger{did_you_mean(name, by_name)}"
+            raise BadTrigger(where, message, name)
+        if len(found) == _MOST_TRIGGERED:
+            raise BadTrigger(where, f"the triggers lead to more than {_MOST_TRIGGERED} tests")
+        suite_file = os.path.relpath(child.source.file, test.source.file.parent)
+        found[name] = Triggered(definition=child.definition(), suite_file=suite_file)
+        for _, further in _triggers(child):
+            if further in by_name:  # if not, it is reported where it is written
+                visit(further, [*path, name], where)
+
+    for where, name in _triggers(test):
+        visit(name, [test.name], where)
+    return test.model_copy(update={"triggered": found}) if found else test
+
+
+def _triggers(test: Test) -> Iterator[tuple[Location, str]]:
+    for index, stage in enumerate(test.stages or ()):
+        if stage.trigger:
+            yield ["stages", index, "trigger"], stage.trigger
+    # A smoke form that has a fault is still as it was written, and may be of any shape.
+    for index, written in enumerate((test.smoke_test or {}).get("stages") or ()):
+        name = isinstance(written, dict) and written.get("trigger")
+        if name and isinstance(name, str):
+            yield ["smoke_test", "stages", index, "trigger"], name
 
 
 def _full_form(test: Test, name: str) -> Test:

@@ -9,8 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from job_wrapper.http_token import is_token
 from job_wrapper.suite.faults import quoted
-from job_wrapper.suite.limits import Limits, Metrics
 from job_wrapper.suite.reading import to_plain
+from job_wrapper.suite.schema.metrics import Limits, Metrics
 from job_wrapper.suite.schema.values import (
     NUMBER_OR_TEXT,
     Duration,

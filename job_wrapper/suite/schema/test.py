@@ -10,7 +10,6 @@ from pydantic import Field, InstanceOf, ValidationError, model_validator
 from job_wrapper.errors import Refusal
 from job_wrapper.record.metric import Declarations
 from job_wrapper.suite.faults import BAD_SELECTION, BAD_SUITE, SuiteLine, quoted
-from job_wrapper.suite.limits import Limit, Limits, Metrics
 from job_wrapper.suite.schema.backends import (
     SECTIONS,
     Anyscale,
@@ -19,6 +18,7 @@ from job_wrapper.suite.schema.backends import (
     Kubernetes,
     SageMaker,
 )
+from job_wrapper.suite.schema.metrics import Limit, Limits, Metrics
 from job_wrapper.suite.schema.stage import Stage
 from job_wrapper.suite.schema.values import (
     CasePatterns,
