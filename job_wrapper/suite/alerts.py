@@ -13,19 +13,15 @@ from job_wrapper.suite.schema.test import Rule
 class Alert:
     """A named set of limits. Rules are indexed by test name, since each test may have one."""
 
-    def __init__(self, rules: Iterable[Rule] = ()) -> None:
-        self._rules: list[Rule] = []
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self._rules = list(rules)
         self._by_name: dict[str, list[int]] = {}
         self._by_glob: list[tuple[re.Pattern[str], int]] = []
-        for rule in rules:
-            self.add(rule)
-
-    def add(self, rule: Rule) -> None:
-        for name in rule.tests:
-            self._by_name.setdefault(name, []).append(len(self._rules))
-            if re.search(r"[*?[]", name):
-                self._by_glob.append((re.compile(fnmatch.translate(name)), len(self._rules)))
-        self._rules.append(rule)
+        for index, rule in enumerate(self._rules):
+            for name in rule.tests:
+                self._by_name.setdefault(name, []).append(index)
+                if re.search(r"[*?[]", name):
+                    self._by_glob.append((re.compile(fnmatch.translate(name)), index))
 
     def limits(self, name: str, is_smoke: bool) -> dict[str, Limit]:
         """Where several rules limit one metric, the last wins."""

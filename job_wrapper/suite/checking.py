@@ -6,7 +6,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 
-from job_wrapper.suite.expansion import ALERTS, DEFAULTS, SUFFIX
+from job_wrapper.suite.expansion import ALERTS, DEFAULTS, EXPANDING, SUFFIX
 from job_wrapper.suite.faults import Findings, did_you_mean, nearest, quoted
 from job_wrapper.suite.reading import Location, YamlList, YamlMap
 from job_wrapper.suite.schema.stage import Stage
@@ -15,7 +15,6 @@ from job_wrapper.suite.schema.values import Section
 
 Model = TypeVar("Model", bound=Section)
 
-_EXPANSION_KEYS = ("matrix", "variations", SUFFIX)
 # A missing key may be a misspelt one. Only this many unknown keys are tried, since that is slow.
 _MOST_GUESSES = 20
 _MUST_BE = {
@@ -106,7 +105,7 @@ def _guess_key(model: type[Section], where: Location) -> str:
     """Guess the path that an unknown key meant. It may be misspelt, or at the wrong level."""
     key, beside = str(where[-1]), _keys_at(model, where[:-1])
     if model is Definition and len(where) == 1:
-        beside = [*beside, *_EXPANSION_KEYS]
+        beside = [*beside, *EXPANDING, SUFFIX]
     # The keys of a stage are likelier inside `stages`, and unlikely anywhere else.
     ranked = sorted(_paths(model), key=lambda p: p.startswith("stages.") != (where[0] == "stages"))
     paths = {path.rpartition(".")[2]: path for path in reversed(ranked)}

@@ -20,8 +20,8 @@ from job_wrapper.suite.reading import (
 DEFAULTS = "DEFAULTS"
 ALERTS = "ALERTS"
 SUFFIX = "__suffix__"
+EXPANDING = ("matrix", "variations")
 
-_EXPANDING = ("matrix", "variations")
 _PLACEHOLDER = re.compile(r"\{\{\s*(\w[\w.-]*)\s*\}\}")
 _HEAVIEST_SUITE = 16 * LARGEST_FILE
 
@@ -68,13 +68,13 @@ def entries_of(document: Any, findings: Findings, budget: Budget) -> list[YamlMa
     for entry in _tables(document or YamlList(), "an entry", findings):
         if entry.get("name") == DEFAULTS:
             defaults = entry.without("name")
-            weight_of_defaults = _weight(defaults.without(*_EXPANDING))
+            weight_of_defaults = _weight(defaults.without(*EXPANDING))
         elif entry.get("name") == ALERTS:
             written.append((YamlMap(), entry))
         else:
-            inherits_tests = not defaults.keys().isdisjoint(_EXPANDING)
+            inherits_tests = not defaults.keys().isdisjoint(EXPANDING)
             count = _count_tests(merge(defaults, entry, findings) if inherits_tests else entry)
-            shared = weight_of_defaults + _weight(entry.without(*_EXPANDING))
+            shared = weight_of_defaults + _weight(entry.without(*EXPANDING))
             budget.spend(entry.line, tests=count, weight=count * shared)
             written.append((defaults, entry))
     # Merging copies the defaults, so it waits until the budget has allowed them all.
@@ -87,7 +87,7 @@ def entries_of(document: Any, findings: Findings, budget: Budget) -> list[YamlMa
 
 def expand(entry: YamlMap, findings: Findings, budget: Budget) -> Iterator[YamlMap]:
     matrix, variations = entry.get("matrix"), entry.get("variations")
-    base = entry.without(*_EXPANDING)
+    base = entry.without(*EXPANDING)
     if matrix is not None and variations is not None:
         findings.fault(entry.lines["matrix"], "an entry has `matrix` or `variations`, not both")
         tests: Iterator[YamlMap] = iter(())

@@ -101,10 +101,10 @@ def _refuse_oversized(text: str) -> None:
 
 def _alerts(entries: list[tuple[YamlMap, Findings]]) -> dict[str, Alert]:
     """Alerts apply across files, so that limits can be added to a suite without editing it."""
-    alerts: dict[str, Alert] = {}
+    rules: dict[str, list[Rule]] = {}
     for entry, findings in entries:
         for name, written in entry.without("name").items():
-            alert = alerts.setdefault(name, Alert())
+            rules.setdefault(name, [])
             for table in written if isinstance(written, YamlList) else [written]:
                 if not isinstance(table, YamlMap):
                     message = (
@@ -112,8 +112,8 @@ def _alerts(entries: list[tuple[YamlMap, Findings]]) -> dict[str, Alert]:
                     )
                     findings.fault(entry.lines[name], message)
                 elif rule := check(Rule, table, findings):
-                    alert.add(rule)
-    return built_in_alerts() | alerts
+                    rules[name].append(rule)
+    return built_in_alerts() | {name: Alert(each) for name, each in rules.items()}
 
 
 class _Loader:

@@ -5,6 +5,7 @@ Scalars stay as written, and the key that takes one decides its type, so `python
 PyYAML's composer recurses in C, where deep nesting ends the process.
 """
 
+import contextlib
 import io
 import json
 import re
@@ -77,10 +78,8 @@ def as_python_prints(value: Any) -> str:
     if isinstance(value, Unquoted):
         loader = yaml.SafeLoader("")
         tag = loader.resolve(yaml.ScalarNode, value, (True, False))  # type: ignore[no-untyped-call]
-        try:
+        with contextlib.suppress(yaml.YAMLError, ValueError):
             return str(loader.construct_object(yaml.ScalarNode(tag, value)))
-        except (yaml.YAMLError, ValueError):
-            return str(value)
     return str(value)
 
 

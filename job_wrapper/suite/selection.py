@@ -1,7 +1,7 @@
 """Choosing tests by name, frequency, team, group and Ray's filters."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from glob import escape as glob_escape
 from typing import Any
@@ -46,10 +46,9 @@ def select(
         if form and (is_named or form.frequency != "disabled"):
             selected.append(form)
     if not selected:
-        raise Refusal(
-            _explain_empty_selection(tests, names, wanted, teams, groups, filters, smoke),
-            BAD_SELECTION,
-        )
+        frequencies = [] if wanted == "any" else [wanted]
+        asked = {"name": names, "frequency": frequencies, "team": teams, "group": groups}
+        raise Refusal(_explain_empty_selection(tests, asked, filters, smoke), BAD_SELECTION)
     return selected
 
 
@@ -128,18 +127,10 @@ def _matches_filters(definition: dict[str, Any], patterns: Filters) -> bool:
 
 
 def _explain_empty_selection(
-    tests: Sequence[Test],
-    names: Sequence[str],
-    frequency: str,
-    teams: Sequence[str],
-    groups: Sequence[str],
-    filters: Sequence[str],
-    smoke: bool,
+    tests: Sequence[Test], asked: Mapping[str, Sequence[str]], filters: Sequence[str], smoke: bool
 ) -> str:
     if not tests:
         return "the suite has no tests"
-    frequencies = [] if frequency == "any" else [frequency]
-    asked = {"name": names, "frequency": frequencies, "team": teams, "group": groups}
     conditions = [
         f"{kind} {' or '.join(map(quoted, values))}" for kind, values in asked.items() if values
     ]

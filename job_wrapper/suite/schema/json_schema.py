@@ -10,10 +10,10 @@ from pydantic.json_schema import models_json_schema
 
 from job_wrapper.suite.expansion import ALERTS, SUFFIX
 from job_wrapper.suite.schema.test import Definition, Rule
+from job_wrapper.suite.schema.values import SCALAR
 
 Schema = dict[str, Any]
 
-_SCALAR = {"type": ["string", "number", "boolean", "null"]}
 _PLACEHOLDER = {"type": ["string", "null"], "pattern": r"\{\{.+\}\}"}
 _QUOTED = {"integer": r"^-?\d+$", "boolean": "^([Tt]rue|[Ff]alse)$"}
 
@@ -44,8 +44,8 @@ def suite_schema() -> Schema:
     sections["SmokeTest"] = _mapping(smoke_keys)
     keys["smoke_test"]["anyOf"] = [_ref("SmokeTest"), {"type": "null"}]
 
-    sections["Scalar"], sections["PlaceholderOrNull"] = _SCALAR, _PLACEHOLDER
-    sections["Variation"] = _mapping({SUFFIX: _SCALAR} | same, SUFFIX)
+    sections["Scalar"], sections["PlaceholderOrNull"] = SCALAR, _PLACEHOLDER
+    sections["Variation"] = _mapping({SUFFIX: SCALAR} | same, SUFFIX)
     sections["Matrix"] = _matrix()
     variations = {"type": ["array", "null"], "minItems": 1, "items": _ref("Variation")}
     sections["Entry"] = _mapping(
@@ -76,8 +76,8 @@ def _loosened(field: Schema) -> Schema:
 
 
 def _matrix() -> Schema:
-    values = {"type": "array", "items": _SCALAR}
-    adjustment = _mapping({"with": {"type": "object", "additionalProperties": _SCALAR}}, "with")
+    values = {"type": "array", "items": SCALAR}
+    adjustment = _mapping({"with": {"type": "object", "additionalProperties": SCALAR}}, "with")
     keys = {
         "setup": {"type": "object", "minProperties": 1, "additionalProperties": values},
         "adjustments": {"type": ["array", "null"], "items": adjustment},

@@ -224,8 +224,6 @@ class Test(Definition):
             f"give it some in an ALERTS entry, or set `alert: {DEFAULT_ALERT}`"
         )
 
-    alert_warning = alert_problem
-
     def image_on(self, backend: str) -> Image | None:
         """The image in the test's section for that back end."""
         section = getattr(self, backend) if backend in SECTIONS else None

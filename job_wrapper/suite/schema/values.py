@@ -13,6 +13,7 @@ from job_wrapper.suite.faults import quoted
 from job_wrapper.units import as_limit, parse_duration, parse_size
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+SCALAR = {"type": ["string", "number", "boolean", "null"]}
 NUMBER_OR_TEXT = Schema({"type": ["number", "string"]})
 # Whole numbers stay whole, so that a definition prints as it was written.
 Number = int | float

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, WithJsonSchema
 
 from job_wrapper.suite.faults import MOST_FAULTS, Fault, SuiteError, Unreadable, quoted
 from job_wrapper.suite.reading import as_python_prints, read_text
+from job_wrapper.suite.schema.values import SCALAR
 
 _NAME = re.compile(r"[^\s=\0]+")
 _ENV_FOLDERS = ("", "environments", "ray_release/environments")
@@ -64,9 +65,8 @@ def _check_name_or_variables(value: Any) -> str | Written:
 
 
 def _schema(*kinds: str) -> WithJsonSchema:
-    scalar = {"type": ["string", "number", "boolean", "null"]}
     return WithJsonSchema(
-        {"type": [*kinds], "items": {"type": "string"}, "additionalProperties": scalar}
+        {"type": [*kinds], "items": {"type": "string"}, "additionalProperties": SCALAR}
     )
 
 
