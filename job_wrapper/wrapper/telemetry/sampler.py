@@ -5,13 +5,14 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from job_wrapper.record.machine_metrics import KEYS, Metrics
 from job_wrapper.wrapper.process.reaper import Totals
 from job_wrapper.wrapper.process.tree import Tree
-from job_wrapper.wrapper.telemetry.usage import Gpus, TreeUsage, read_machine, read_tree
+from job_wrapper.wrapper.telemetry.gpus import Nvml
+from job_wrapper.wrapper.telemetry.usage import TreeUsage, read_machine, read_tree
 
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.1, 5.0
 # The shares of a core that we may use. A large tree is looked at less often.
@@ -50,7 +51,7 @@ class Samples:
             self._samples = [first, *map(_merge, rest[::2], rest[1::2])]
             self._spacing = (sample.unix_time - first.unix_time) / (MOST_SAMPLES // 2)
 
-    def as_metrics(self, from_prometheus: Mapping[str, list[Any] | None]) -> Metrics:
+    def as_metrics(self, from_prometheus: Metrics) -> Metrics:
         """Every key of Ray's: what Prometheus has, or else our samples, or else null."""
         points = defaultdict(list)
         for unix_time, key, value in self._points():
@@ -118,7 +119,6 @@ class Sampler:
         self.samples = Samples()
         self.bytes_over_limit: int | None = None
         self._tree, self._limit, self._on_over_limit = tree, memory_limit, on_over_limit
-        self._gpus: Gpus | None = None
         self._cpu_seconds = 0.0
         self._peak_bytes = self._peak_processes = 0
         self._peak_gauge, self._limit_gauge = _Gauge(_SAMPLING_SHARE / 3), _Gauge(_LIMIT_SHARE)
@@ -146,15 +146,15 @@ class Sampler:
 
     def _sample_until_stopped(self) -> None:
         began = sample_due = time.monotonic()
+        nvml = None
         while True:
             cost_before, now = time.thread_time(), time.monotonic()
             usage = read_tree(self._tree)
             tree_cost = time.thread_time() - cost_before
             self._note(usage)
             if now >= sample_due or self._stopping.is_set():
-                if sample_due == began:
-                    self._gpus = Gpus.open()
-                self._record(usage)
+                nvml = nvml or Nvml()  # It starts slowly, so the tree is looked at first.
+                self._record(usage, nvml)
                 interval = min(max((now - began) / 4, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
                 # A young run may spend more, or its start-up would go unseen.
                 share = max(_SAMPLING_SHARE, 0.1 / (1 + now - began) ** 2)
@@ -184,19 +184,11 @@ class Sampler:
             self.bytes_over_limit, self._peak_bytes = used, max(self._peak_bytes, used)
             self._on_over_limit()
 
-    def _record(self, usage: TreeUsage) -> None:
-        values = read_machine() | {"workload_cpu_seconds": self._cpu_seconds}
+    def _record(self, usage: TreeUsage, nvml: Nvml) -> None:
+        values = read_machine() | nvml.read() | {"workload_cpu_seconds": self._cpu_seconds}
         if usage.processes:
             values["workload_resident_memory"] = usage.resident_bytes
             values["workload_processes"] = len(usage.processes)
-        for gpu in self._gpus.read() if self._gpus else ():
-            readings = {
-                "gpu_count": 1,
-                "gpu_utilization": gpu.utilization,
-                "gpu_memory_usage": gpu.memory_used_bytes,
-                "gpu_total_memory": gpu.memory_total_bytes,
-            }
-            values |= {f"{key}:{gpu.index}": n for key, n in readings.items() if n is not None}
         self.samples.add(Sample(time.time(), values))
 
 

@@ -1,10 +1,9 @@
-"""One look at what the run's processes, the machine and its NVIDIA GPUs are using."""
+"""One look at what the run's processes and the machine are using."""
 
 import contextlib
 import re
 import time
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 
@@ -83,23 +82,19 @@ def read_tree(tree: Tree) -> TreeUsage:
     with contextlib.suppress(psutil.Error):
         root = psutil.Process(tree.root).cpu_times()
         cpu_seconds = root.children_user + root.children_system
-    for usage in _read_processes(tree):
-        cpu_seconds += usage.cpu_seconds
-        if usage.state != psutil.STATUS_ZOMBIE:
-            processes.append(usage)
+    for pid in tree:
+        with contextlib.suppress(psutil.Error):
+            usage = _read_process(psutil.Process(pid))
+            cpu_seconds += usage.cpu_seconds
+            if usage.state != psutil.STATUS_ZOMBIE:
+                processes.append(usage)
     return TreeUsage(time.monotonic(), cpu_seconds, processes)
 
 
-def _read_processes(pids: Iterable[int]) -> Iterable[ProcessUsage]:
-    for pid in pids:
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(pid)
-            with process.oneshot():
-                cpu_seconds = sum(process.cpu_times()[:4])
-                usage = ProcessUsage(
-                    process, process.status(), cpu_seconds, process.memory_info().rss
-                )
-            yield usage
+def _read_process(process: psutil.Process) -> ProcessUsage:
+    with process.oneshot():
+        cpu_seconds = sum(process.cpu_times()[:4])
+        return ProcessUsage(process, process.status(), cpu_seconds, process.memory_info().rss)
 
 
 def read_machine() -> dict[str, float]:
@@ -123,84 +118,3 @@ def read_machine() -> dict[str, float]:
         values["bytes_received"] = sum(counters.bytes_recv for counters in outward)
         values["bytes_sent"] = sum(counters.bytes_sent for counters in outward)
     return values
-
-
-class GpuReading(NamedTuple):
-    """One device at one moment. None is what it does not report, as with utilization under MIG."""
-
-    # NamedTuple has a method named index, which nothing here needs.
-    index: int  # type: ignore[assignment]
-    name: str
-    utilization: float | None  # 0 to 1
-    memory_used_bytes: int | None
-    memory_total_bytes: int | None
-
-
-class GpuIdentity(NamedTuple):
-    number: str
-    uuid: str
-    driver: str | None
-    model: str
-
-
-class Gpus:
-    """Every GPU that the driver shows, whatever CUDA_VISIBLE_DEVICES says."""
-
-    def __init__(self, nvml: Any, count: int) -> None:
-        self._nvml = nvml
-        self._count = count
-
-    @classmethod
-    def open(cls) -> "Gpus | None":
-        """None when there is no driver, no nvidia-ml-py, no working NVML or no device."""
-        import ctypes
-
-        try:
-            # The library comes with the driver. Looking for it costs far less than the import.
-            ctypes.CDLL("libnvidia-ml.so.1")
-            import pynvml
-        except (OSError, ImportError):
-            return None
-        try:
-            pynvml.nvmlInit()
-            count = pynvml.nvmlDeviceGetCount()
-        except pynvml.NVMLError:
-            return None
-        return cls(pynvml, count) if count else None
-
-    def read(self) -> list[GpuReading]:
-        """One reading for each device that can be reached now. Never raises."""
-        readings = []
-        for index in range(self._count):
-            device = self._ask(self._nvml.nvmlDeviceGetHandleByIndex, index)
-            if device is None:
-                continue
-            rates = self._ask(self._nvml.nvmlDeviceGetUtilizationRates, device)
-            memory = self._ask(self._nvml.nvmlDeviceGetMemoryInfo, device)
-            readings.append(
-                GpuReading(
-                    index=index,
-                    name=self._ask(self._nvml.nvmlDeviceGetName, device) or "unknown",
-                    utilization=None if rates is None else rates.gpu / 100,
-                    memory_used_bytes=None if memory is None else memory.used,
-                    memory_total_bytes=None if memory is None else memory.total,
-                )
-            )
-        return readings
-
-    def identify(self) -> list[GpuIdentity]:
-        nvml, found = self._nvml, []
-        driver = self._ask(nvml.nvmlSystemGetDriverVersion)
-        for index in range(self._count):
-            if (device := self._ask(nvml.nvmlDeviceGetHandleByIndex, index)) is not None:
-                uuid = self._ask(nvml.nvmlDeviceGetUUID, device) or ""
-                model = self._ask(nvml.nvmlDeviceGetName, device) or "unknown"
-                found.append(GpuIdentity(str(index), uuid, driver, model))
-        return found
-
-    def _ask(self, function: Callable[..., Any], *arguments: object) -> Any:
-        try:
-            return function(*arguments)
-        # Some drivers, under WSL for one, give a name that is not UTF-8.
-        except (self._nvml.NVMLError, UnicodeDecodeError):
-            return None

@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from job_wrapper.wrapper.telemetry import gpus
 from support.machine import require_program
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVML's library is for Linux")
@@ -63,12 +64,17 @@ int nvmlDeviceGetMemoryInfo(int *device, unsigned long long total_free_used[3]) 
 """
 READ_TWICE = """
 import json, sys
-from job_wrapper.wrapper.telemetry.usage import Gpus
-gpus = Gpus.open()
-readings = gpus and [gpus.read(), gpus.read()]
-print(json.dumps({"readings": readings, "imported": bool(sys.modules.get("pynvml"))}))
+from job_wrapper.wrapper.telemetry.gpus import Nvml
+nvml = Nvml()
+seen = {"readings": [nvml.read(), nvml.read()], "models": [d.model for d in nvml.devices()]}
+print(json.dumps(seen | {"imported": bool(sys.modules.get("pynvml"))}))
 """
+NOTHING = {"readings": [{}, {}], "models": []}
 GIB = 2**30
+NVIDIA_SMI = """#!/bin/sh
+echo '0, GPU-aaaa, 550.54, NVIDIA L4'
+echo '1, GPU-bbbb, 550.54, NVIDIA H100 80GB HBM3'
+"""
 
 
 @pytest.fixture(scope="module")
@@ -89,32 +95,39 @@ def observe(library_folder, prelude="", **variables):
 
 
 def test_each_reachable_device_reports_what_it_supports(driver):
-    first, second = observe(driver)["readings"]
+    seen = observe(driver)
+    first, second = seen["readings"]
 
-    assert first == [
-        [0, "Stand-in GPU", 0, 10 * GIB, 80 * GIB],
-        [1, "Stand-in GPU", None, 10 * GIB, 80 * GIB],
-        [3, "unknown", None, None, None],
-    ]
-    assert second[0] == [0, "Stand-in GPU", 0.75, 10 * GIB, 80 * GIB]
+    assert seen["models"] == ["Stand-in GPU", "Stand-in GPU", "unknown"]
+    assert first == {
+        "gpu_count:0": 1,
+        "gpu_utilization:0": 0,
+        "gpu_memory_usage:0": 10 * GIB,
+        "gpu_total_memory:0": 80 * GIB,
+        "gpu_count:1": 1,
+        "gpu_memory_usage:1": 10 * GIB,
+        "gpu_total_memory:1": 80 * GIB,
+        "gpu_count:3": 1,
+    }
+    assert second == first | {"gpu_utilization:0": 0.75}
 
 
 def test_without_a_driver_the_binding_is_not_imported(tmp_path):
     # The loader gives up at a file that is no library, so this also hides a real driver.
     (tmp_path / "libnvidia-ml.so.1").touch()
 
-    assert observe(tmp_path) == {"readings": None, "imported": False}
+    assert observe(tmp_path) == NOTHING | {"imported": False}
 
 
 @pytest.mark.parametrize("fault", ["NOT_LOADED", "NO_DEVICES"])
 def test_a_driver_with_nothing_to_offer_gives_none(driver, fault):
-    assert observe(driver, **{fault: "1"}) == {"readings": None, "imported": True}
+    assert observe(driver, **{fault: "1"}) == NOTHING | {"imported": True}
 
 
 def test_a_missing_binding_gives_none(driver):
     hide_binding = "import sys; sys.modules['pynvml'] = None"
 
-    assert observe(driver, hide_binding)["readings"] is None
+    assert observe(driver, hide_binding) == NOTHING | {"imported": False}
 
 
 def test_the_context_names_the_gpus_that_the_run_may_use(shell, driver):
@@ -122,3 +135,21 @@ def test_the_context_names_the_gpus_that_the_run_may_use(shell, driver):
     shell.run("true", env={"LD_LIBRARY_PATH": path, "CUDA_VISIBLE_DEVICES": "1,0"})
     wanted = {"model": "Stand-in GPU", "count": 2, "driver": "550.54"}
     assert shell.record()["context"]["gpu"] == wanted
+
+
+@pytest.mark.parametrize(
+    ("visible", "wanted"),
+    [
+        (None, ("NVIDIA H100 80GB HBM3 + NVIDIA L4", 2, "550.54")),
+        ("GPU-bb", ("NVIDIA H100 80GB HBM3", 1, "550.54")),
+        ("0,-1,1", ("NVIDIA L4", 1, "550.54")),
+        ("", None),
+    ],
+)
+def test_without_nvml_a_stand_in_for_nvidia_smi_is_asked(tmp_path, monkeypatch, visible, wanted):
+    (tmp_path / "nvidia-smi").write_text(NVIDIA_SMI)
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(gpus, "_from_nvml", list)
+    gpu = gpus.find_gpu({} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})
+    assert (gpu and (gpu.model, gpu.count, gpu.driver)) == wanted
