@@ -55,7 +55,7 @@ class Batch:
         self._running: dict[int, Transfer] = {}
         # Unlike _running, this holds the tries that were given up but have not returned.
         self._alive: set[Transfer] = set()
-        self._writes_to_await: dict[str, list[Transfer]] = {}
+        self._writes_to_await: list[Transfer] = []
         self._threads = 0
         # Threads are reused, which halves the CPU time of many small files. None ends a thread.
         self._launched: queue.SimpleQueue[Transfer | None] = queue.SimpleQueue()
@@ -94,10 +94,7 @@ class Batch:
             if not later.background:
                 self._tries = 1
                 dropped |= self._unfinished - self._running.keys()
-            for transfer in self._alive:
-                if transfer.index in stale:
-                    uri = str(self._tasks[transfer.index].uri)
-                    later._writes_to_await.setdefault(uri, []).append(transfer)
+            later._writes_to_await += [each for each in self._alive if each.index in stale]
             for index in sorted(dropped & self._unfinished):
                 self._finish(index, StoreError(DROPPED))
             self._changed.notify()
@@ -124,7 +121,8 @@ class Batch:
 
     def _launch(self, index: int, is_large: bool) -> None:
         self._tried[index] += 1
-        transfer = Transfer(index, self._tried[index], is_large, is_urgent=not self.background)
+        task, number = self._tasks[index], self._tried[index]
+        transfer = Transfer(task, index, number, is_large, is_urgent=not self.background)
         self._running[index] = transfer
         self._alive.add(transfer)
         self._launched.put(transfer)
@@ -137,13 +135,12 @@ class Batch:
             self._try(transfer)
 
     def _try(self, transfer: Transfer) -> None:
-        task = self._tasks[transfer.index]
-        if _writes(task):
-            for earlier in self._writes_to_await.get(str(task.uri), []):
+        for earlier in self._writes_to_await:
+            if _writes(transfer.task) and earlier.task.uri == transfer.task.uri:
                 earlier.ended.wait()
         outcome: Outcome
         try:
-            outcome = self._stores.perform(task, transfer)
+            outcome = self._stores.perform(transfer)
         except StoreError as error:
             outcome = error
         with self._changed:

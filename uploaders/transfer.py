@@ -28,9 +28,12 @@ PARTIAL_PREFIX = ".uploaders-partial-"
 class Transfer:
     """A try's state, shared by the thread that makes it and the batch that watches for a stall."""
 
-    def __init__(self, index: int, number: int, is_large: bool, is_urgent: bool) -> None:
-        self.index = index
-        self.number = number
+    def __init__(
+        self, task: Task, index: int, number: int, is_large: bool, is_urgent: bool
+    ) -> None:
+        self.task = task
+        self.index = index  # of the task in its batch
+        self.number = number  # of the try, from 1
         self.is_large = is_large
         self.is_urgent = is_urgent
         self.abandoned = threading.Event()
@@ -68,15 +71,15 @@ class Source(io.RawIOBase):
         self, content: io.FileIO | bytes, start: int, size: int, transfer: Transfer
     ) -> None:
         self.size = size
+        self.transfer = transfer
         self._content = content
         self._start = start
-        self._transfer = transfer
         self._position = 0
 
     def part(self, start: int, size: int) -> "Source":
         """Return an independent reader of a part of this one, which another thread may use."""
         size = min(size, self.size - start)
-        return Source(self._content, self._start + start, size, self._transfer)
+        return Source(self._content, self._start + start, size, self.transfer)
 
     def readable(self) -> bool:
         return True
@@ -95,7 +98,7 @@ class Source(io.RawIOBase):
             # It is too late to stop: the store has every byte, and only its answer tells when
             # the write has landed, which a later write to the same object must wait for.
             return b""
-        self._transfer.progress()
+        self.transfer.progress()
         size = left if size is None or size < 0 else min(size, left)
         offset = self._start + self._position
         if isinstance(self._content, bytes):
@@ -124,7 +127,8 @@ class Sink:
 
 
 @contextlib.contextmanager
-def open_source(task: Task, transfer: Transfer) -> Iterator[Source]:
+def open_source(transfer: Transfer) -> Iterator[Source]:
+    task = transfer.task
     if task.data is not None:
         yield Source(task.data, 0, len(task.data), transfer)
         return

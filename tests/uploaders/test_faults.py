@@ -247,7 +247,8 @@ def test_a_run_does_not_overtake_a_background_put(s3, behind_proxy, within, acti
 
 
 def test_an_abandoned_put_stops_only_while_it_has_bytes_to_send():
-    transfer = Transfer(index=0, number=1, is_large=False, is_urgent=False)
+    task = Task("put", "s3://bucket/a", data=b"old")
+    transfer = Transfer(task, index=0, number=1, is_large=False, is_urgent=False)
     unsent, sent = Source(b"old", 0, 3, transfer), Source(b"old", 0, 3, transfer)
     assert sent.read() == b"old"
     transfer.abandoned.set()

@@ -96,7 +96,6 @@ def test_a_renewed_identity_is_picked_up(
         )
         for name, file in (("a", "token"), ("b", second_file)):
             renew(file)
-            stores.perform(
-                Task("put", f"{gcs.uri}/{name}", data=b"x"), Transfer(0, 1, False, False)
-            )
+            task = Task("put", f"{gcs.uri}/{name}", data=b"x")
+            stores.perform(Transfer(task, 0, 1, False, False))
     assert gcs.names() == ["a", "b"]

@@ -16,7 +16,7 @@ LARGE = random.randbytes(9 << 20)
 def performer():
     """Does one try of each task, with one set of clients."""
     stores = StoreClients()
-    return lambda task: stores.perform(task, Transfer(0, 1, False, False))
+    return lambda task: stores.perform(Transfer(task, 0, 1, False, False))
 
 
 def creates_an_object(method, path):

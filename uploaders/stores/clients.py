@@ -8,7 +8,7 @@ from typing import Protocol
 
 from uploaders.location import Location, parse_uri
 from uploaders.stores.common import AccessDeniedError, RefusedKeyError, explain_general
-from uploaders.tasks import StoreError, Task
+from uploaders.tasks import StoreError
 from uploaders.transfer import Sink, Source, Transfer, open_sink, open_source
 
 # Looking for credentials takes seconds when there are none, so it is not done for every file.
@@ -18,7 +18,7 @@ _REOPEN_SECONDS = 5.0
 class Store(Protocol):
     """One scheme's client. A method makes one try, from any thread, and may raise SDK errors."""
 
-    def put(self, location: Location, source: Source, transfer: Transfer) -> None: ...
+    def put(self, location: Location, source: Source) -> None: ...
 
     def get(self, location: Location, sink: Sink) -> None: ...
 
@@ -39,14 +39,14 @@ class StoreClients:
         # For each scheme: when it was opened, and what came of that.
         self._opened: dict[str, tuple[float, Store | StoreError]] = {}
 
-    def perform(self, task: Task, transfer: Transfer) -> dict[str, float]:
+    def perform(self, transfer: Transfer) -> dict[str, float]:
         try:
-            location = parse_uri(str(task.uri))
+            location = parse_uri(str(transfer.task.uri))
         except ValueError as error:
             raise StoreError(str(error)) from None
         store = self._open(location.scheme)
         try:
-            return _perform_explained(store, task, location, transfer)
+            return _perform_explained(store, location, transfer)
         except AccessDeniedError as error:
             refusal = error
         # An SDK reads its settings once. Since then, hours ago perhaps, a prepare command may have
@@ -55,7 +55,7 @@ class StoreClients:
         if reopened is store and not isinstance(refusal, RefusedKeyError):
             raise refusal
         # Inside the handler, the refusal would be taken for the cause of any new error.
-        return _perform_explained(reopened, task, location, transfer)
+        return _perform_explained(reopened, location, transfer)
 
     def _open(self, scheme: str, refused: Store | None = None) -> Store:
         with self._locks[scheme]:
@@ -86,23 +86,21 @@ def _connect(scheme: str) -> Store:
     return LocalStore()
 
 
-def _perform_explained(
-    store: Store, task: Task, location: Location, transfer: Transfer
-) -> dict[str, float]:
+def _perform_explained(store: Store, location: Location, transfer: Transfer) -> dict[str, float]:
     try:
-        return _perform(store, task, location, transfer)
+        return _perform(store, location, transfer)
     except StoreError:
         raise
     except Exception as error:
-        failure = store.explain(error, location, task.action)
-        if task.action == "delete" and failure.missing:
+        failure = store.explain(error, location, transfer.task.action)
+        if transfer.task.action == "delete" and failure.missing:
             return {}
         raise failure from error
 
 
-def _perform(store: Store, task: Task, location: Location, transfer: Transfer) -> dict[str, float]:
+def _perform(store: Store, location: Location, transfer: Transfer) -> dict[str, float]:
     transfer.progress()
-    listing = {}
+    task, listing = transfer.task, {}
     if task.action in ("list", "browse"):
         is_deep = task.action == "list"
         for name, modified in store.objects(location, is_deep):
@@ -116,8 +114,8 @@ def _perform(store: Store, task: Task, location: Location, transfer: Transfer) -
     elif not location.key:
         raise StoreError(f"{location} names a bucket, not an object")
     elif task.action == "put":
-        with open_source(task, transfer) as source:
-            store.put(location, source, transfer)
+        with open_source(transfer) as source:
+            store.put(location, source)
     elif task.action == "get":
         assert task.path is not None
         with open_sink(task.path, transfer) as sink:

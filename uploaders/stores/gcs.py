@@ -14,7 +14,7 @@ from urllib3.exceptions import HTTPError
 from uploaders.location import Location
 from uploaders.stores import common
 from uploaders.tasks import StoreError
-from uploaders.transfer import SOCKET_TIMEOUT_SECONDS, Sink, Source, Transfer
+from uploaders.transfer import SOCKET_TIMEOUT_SECONDS, Sink, Source
 
 # The SDK holds a whole chunk in memory, and its default is 100 MiB.
 _CHUNK_BYTES = 16 * 1024 * 1024
@@ -34,12 +34,13 @@ class GcsStore:
                 f"or run `gcloud auth application-default login` ({error.args[0]})"
             ) from error
 
-    def put(self, location: Location, source: Source, transfer: Transfer) -> None:
+    def put(self, location: Location, source: Source) -> None:
         blob = self._blob(location)
         blob.chunk_size = _CHUNK_BYTES
         blob.content_type = common.content_type(location.key)
         # The SDK hands a whole chunk to the socket, and the first limit covers sending all of it.
-        timeout = max(transfer.stall_seconds(), SOCKET_TIMEOUT_SECONDS), SOCKET_TIMEOUT_SECONDS
+        to_send = max(source.transfer.stall_seconds(), SOCKET_TIMEOUT_SECONDS)
+        timeout = to_send, SOCKET_TIMEOUT_SECONDS
         blob.upload_from_file(source, size=source.size, retry=None, timeout=timeout)
 
     def get(self, location: Location, sink: Sink) -> None:

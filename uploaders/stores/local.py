@@ -2,36 +2,27 @@
 
 import contextlib
 import os
+import shutil
 import stat
 from collections.abc import Iterator
 
 from uploaders.location import Location
 from uploaders.stores.common import explain_general, no_such_object
 from uploaders.tasks import StoreError
-from uploaders.transfer import (
-    BLOCK_BYTES,
-    PARTIAL_PREFIX,
-    Sink,
-    Source,
-    Transfer,
-    open_sink,
-    partial_path,
-)
+from uploaders.transfer import BLOCK_BYTES, PARTIAL_PREFIX, Sink, Source, open_sink, partial_path
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
 class LocalStore:
-    def put(self, location: Location, source: Source, transfer: Transfer) -> None:
-        with open_sink(location.key, transfer) as sink:
-            while block := source.read(BLOCK_BYTES):
-                sink.write(block)
+    def put(self, location: Location, source: Source) -> None:
+        with open_sink(location.key, source.transfer) as sink:
+            shutil.copyfileobj(source, sink, BLOCK_BYTES)
 
     def get(self, location: Location, sink: Sink) -> None:
         try:
             with open(location.key, "rb") as file:
-                while block := file.read(BLOCK_BYTES):
-                    sink.write(block)
+                shutil.copyfileobj(file, sink, BLOCK_BYTES)
         except (*_ABSENT, IsADirectoryError):
             raise no_such_object(location) from None
 

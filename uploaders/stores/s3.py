@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import math
+import shutil
 import threading
 import zlib
 from collections.abc import Callable, Iterator
@@ -18,14 +19,7 @@ from uploaders.aws_credentials import REFUSED_KEY_CODES, renewing_session
 from uploaders.location import Location
 from uploaders.stores import common
 from uploaders.tasks import StoreError
-from uploaders.transfer import (
-    BLOCK_BYTES,
-    SOCKET_TIMEOUT_SECONDS,
-    Sink,
-    Source,
-    Transfer,
-    pause_after,
-)
+from uploaders.transfer import BLOCK_BYTES, SOCKET_TIMEOUT_SECONDS, Sink, Source, pause_after
 
 _MIB = 1024 * 1024
 _SMALLEST_PART_BYTES = 8 * _MIB
@@ -126,7 +120,7 @@ class S3Store:
         self._part_client_lock = threading.Lock()
         self._buckets_without_acl: set[str] = set()
 
-    def put(self, location: Location, source: Source, transfer: Transfer) -> None:
+    def put(self, location: Location, source: Source) -> None:
         if source.size <= _SMALLEST_PART_BYTES:
 
             def put_whole(**new_object: str) -> None:
@@ -140,12 +134,12 @@ class S3Store:
         pool = ThreadPoolExecutor(_PARALLEL_PARTS)
         try:
             parts = [
-                pool.submit(self._put_part, location, upload, n, source.part(start, size), transfer)
+                pool.submit(self._put_part, location, upload, n, source.part(start, size))
                 for n, start in enumerate(range(0, source.size, size), 1)
             ]
             for part in as_completed(parts):
                 part.result()
-            transfer.progress()
+            source.transfer.progress()
             self._client.complete_multipart_upload(
                 **upload.address, MultipartUpload={"Parts": [part.result() for part in parts]}
             )
@@ -160,8 +154,7 @@ class S3Store:
     def get(self, location: Location, sink: Sink) -> None:
         response = self._client.get_object(Bucket=location.bucket, Key=location.key)
         with contextlib.closing(response["Body"]) as body:
-            while block := body.read(BLOCK_BYTES):
-                sink.write(block)
+            shutil.copyfileobj(body, sink, BLOCK_BYTES)
 
     def delete(self, location: Location) -> None:
         self._client.delete_object(Bucket=location.bucket, Key=location.key)
@@ -231,7 +224,7 @@ class S3Store:
         return self._part_client.upload_part(**request, ChecksumCRC32=_crc32_of(part))
 
     def _put_part(
-        self, location: Location, upload: _Upload, number: int, part: Source, transfer: Transfer
+        self, location: Location, upload: _Upload, number: int, part: Source
     ) -> dict[str, Any]:
         """Upload a part, with tries of its own so that one fault does not cost the whole file."""
         failures = 0
@@ -244,7 +237,7 @@ class S3Store:
                 retryable = self.explain(error, location, "put").retryable
                 if not retryable or failures == _PART_TRIES:
                     raise
-                transfer.abandoned.wait(pause_after(failures))
+                part.transfer.abandoned.wait(pause_after(failures))
             else:
                 receipt = {
                     key: response[key] for key in ("ETag", "ChecksumCRC32") if key in response
