@@ -29,6 +29,8 @@ _DEADLINE_CHECK_SECONDS = 0.025
 _MAX_RESTARTS = 3
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from uploaders.worker import main; main()"
 _REAP_SECONDS = 1.0
+_CLOSED = "the courier was closed"
+_request_ids = itertools.count()
 
 
 class _Request:
@@ -37,6 +39,7 @@ class _Request:
     def __init__(
         self, tasks: Iterable[Task], on_done: Callable[[list[Result]], None] | None = None
     ) -> None:
+        self.id = next(_request_ids)
         self.tasks = list(tasks)
         self.on_done = on_done
         self.results: dict[int, Result] = {}
@@ -126,13 +129,13 @@ class Courier:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._ids = itertools.count()
         self._requests: dict[int, _Request] = {}
         self._closed = False
         self.answered_at = 0.0  # the monotonic time at which a store last showed that it is alive
         self._worker: _WorkerProcess | None = None
-        with self._lock:
-            self._ensure_worker()
+        # If it cannot start, each request tries again, and has the cause as its result.
+        with self._lock, contextlib.suppress(OSError):
+            self._worker = _WorkerProcess(self._on_message, self._on_exit)
 
     def __enter__(self) -> "Courier":
         return self
@@ -155,7 +158,7 @@ class Courier:
         if time.monotonic() >= deadline():
             request.fail_unfinished("not tried: the deadline had passed")
             return request.ordered_results()
-        request_id = self._submit(request)
+        self._submit(request)
         try:
             while (left := deadline() - time.monotonic()) > 0:
                 try:
@@ -167,7 +170,7 @@ class Courier:
                 if on_retry:
                     on_retry(*retry)
         finally:
-            self._abandon(request_id)
+            self._abandon(request)
         return request.ordered_results()
 
     def start(self, tasks: Iterable[Task], on_done: Callable[[list[Result]], None]) -> None:
@@ -184,49 +187,40 @@ class Courier:
             self._closed = True
             worker, self._worker = self._worker, None
             for request in self._requests.values():
-                request.fail_unfinished("the courier was closed")
+                request.fail_unfinished(_CLOSED)
         self._announce_finished()
         if worker:
             worker.kill()
 
-    def _submit(self, request: _Request) -> int:
+    def _submit(self, request: _Request) -> None:
         with self._lock:
-            request_id = next(self._ids)
-            self._requests[request_id] = request
-            self._dispatch(request_id, request)
+            self._requests[request.id] = request
+            self._dispatch(request)
         self._announce_finished()
-        return request_id
 
-    def _ensure_worker(self) -> _WorkerProcess | str:
-        """Return the worker, or the reason why there is none."""
+    def _dispatch(self, request: _Request) -> None:
         if self._closed:
-            return "the courier was closed"
-        if not self._worker:
-            try:
-                self._worker = _WorkerProcess(self._on_message, self._on_exit)
-            except OSError as error:
-                return f"the upload process could not start: {error}"
-        return self._worker
-
-    def _dispatch(self, request_id: int, request: _Request) -> None:
-        worker = self._ensure_worker()
-        if isinstance(worker, str):
-            request.fail_unfinished(worker)
+            request.fail_unfinished(_CLOSED)
+            return
+        try:
+            self._worker = self._worker or _WorkerProcess(self._on_message, self._on_exit)
+        except OSError as error:
+            request.fail_unfinished(f"the upload process could not start: {error}")
             return
         rows = [
             (index, task.action, str(task.uri), task.path and os.path.abspath(task.path), task.data)
             for index, task in request.unfinished()
         ]
-        worker.send(("start" if request.on_done else "run", request_id, rows))
+        self._worker.send(("start" if request.on_done else "run", request.id, rows))
 
-    def _abandon(self, request_id: int) -> None:
+    def _abandon(self, request: _Request) -> None:
         with self._lock:
-            if request := self._requests.pop(request_id, None):
+            if self._requests.pop(request.id, None):
                 request.fail_unfinished(
                     "the store did not answer, or not fast enough, by the deadline"
                 )
                 if self._worker:
-                    self._worker.send(("abandon", request_id, []))
+                    self._worker.send(("abandon", request.id, []))
                     # The worker may have been silent because a SIGSTOP had stopped it.
                     self._worker.resume()
 
@@ -248,23 +242,21 @@ class Courier:
         error = f"the upload process died with status {status}"
         with self._lock:
             self._worker = None
-            for request_id, request in self._requests.items():
+            for request in self._requests.values():
                 request.restarts += 1
                 if request.restarts > _MAX_RESTARTS:
                     request.fail_unfinished(error)
                     continue
                 for index, _ in request.unfinished():
                     request.note_retry(index, error)
-                self._dispatch(request_id, request)
+                self._dispatch(request)
         self._announce_finished()
 
     def _announce_finished(self) -> None:
         with self._lock:
-            finished = [
-                self._requests.pop(request_id)
-                for request_id, request in list(self._requests.items())
-                if len(request.results) == len(request.tasks)
-            ]
+            finished = [r for r in self._requests.values() if len(r.results) == len(r.tasks)]
+            for request in finished:
+                del self._requests[request.id]
         for request in finished:
             request.retries.put(None)
             if request.on_done and not self._closed:

@@ -39,7 +39,7 @@ def get(uri: str | Location, path: str | os.PathLike[str]) -> None:
         except StoreError as error:
             if not error.missing:
                 raise
-    [names] = perform([Task("list", location)])
+    names = perform([Task("list", location)])
     if not names:
         raise StoreError(f"no such object or folder: {location}", missing=True)
     perform([Task("get", location.child(name), _inside(path, name)) for name in names])
@@ -47,11 +47,10 @@ def get(uri: str | Location, path: str | os.PathLike[str]) -> None:
 
 def list_objects(uri: str | Location) -> list[str]:
     """Name every object under the folder `uri`: sorted, and relative to it."""
-    [names] = _performer()([Task("list", parse_uri(str(uri)))])
-    return names
+    return _performer()([Task("list", parse_uri(str(uri)))])
 
 
-def _performer() -> Callable[[list[Task]], list[list[str]]]:
+def _performer() -> Callable[[list[Task]], list[str]]:
     """Return a function that does tasks with one set of clients, and raises the first failure."""
     # A program that only uses a courier never needs these.
     from uploaders.batch import Batch, Outcome
@@ -59,13 +58,13 @@ def _performer() -> Callable[[list[Task]], list[list[str]]]:
 
     stores = StoreClients()
 
-    def perform(tasks: list[Task]) -> list[list[str]]:
-        listings: dict[int, list[str]] = {}
+    def perform(tasks: list[Task]) -> list[str]:
+        listed: list[str] = []
         failures: list[StoreError] = []
 
-        def report(index: int, outcome: Outcome, is_final: bool) -> None:
+        def report(_index: int, outcome: Outcome, is_final: bool) -> None:
             if not isinstance(outcome, StoreError):
-                listings[index] = sorted(outcome)
+                listed.extend(outcome)
             elif is_final:
                 failures.append(outcome)
                 batch.abandon()
@@ -74,7 +73,7 @@ def _performer() -> Callable[[list[Task]], list[list[str]]]:
         batch.run()
         if failures:
             raise failures[0]
-        return [listings[index] for index in range(len(tasks))]
+        return sorted(listed)
 
     return perform
 
