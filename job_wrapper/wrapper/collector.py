@@ -54,14 +54,14 @@ class Collector:
                 file.workload_has_started = False
 
         inputs = plan.origin.test.definition.get("inputs", ()) if plan.origin.test else ()
-        self._outputs = _Outputs(plan.outputs, inputs, folder)
+        self.outputs = _Outputs(plan.outputs, inputs, folder)
         self._older = stamps_below(Path(plan.artifact_path), folder) if plan.artifact_path else {}
         self._checking = threading.Thread(target=recorder.save_secrets_check, daemon=True)
 
     def before_workload(self) -> None:
         """The prepare commands have ended, and the workload is about to start."""
         if self._plan.prepare:
-            self._outputs.before_workload()
+            self.outputs.before_workload()
             stamps = [stamp_of(file.path) for file in self._watched]
             self._start_workload(stamps)
             self._named.older = self._named.stamps()
@@ -72,16 +72,12 @@ class Collector:
             with contextlib.suppress(RuntimeError):  # there is a limit on processes
                 self._checking.start()
 
-    def missing(self) -> str | None:
-        """The end of a sentence, if the workload did not write a file that it had to."""
-        return self._outputs.missing()
-
     def collect(self, deadline: Deadline) -> None:
         """Take the files, once every process of the run is gone."""
         recorder = self._recorder
         self._collect_files(recorder, deadline)
         if recorder.summary.outcome is Outcome.SUCCESS:
-            self._outputs.collect(recorder, deadline)
+            self.outputs.collect(recorder, deadline)
         if self._plan.outputs:
             self._note(is_collected=True)
         recorder.put_back_outputs(self._journal, deadline)

@@ -13,13 +13,7 @@ from job_wrapper.errors import INTERNAL, UNDELIVERED, Refusal
 from job_wrapper.masking.masker import Masker
 from job_wrapper.record.context import Purpose
 from job_wrapper.record.folder import RunFolder
-from job_wrapper.record.home import (
-    fallback_warning,
-    find_writable_home,
-    folder_of,
-    home,
-    new_run_id,
-)
+from job_wrapper.record.home import fallback_warning, find_writable_home, folder_of, new_run_id
 from job_wrapper.record.machine_metrics import Metrics
 from job_wrapper.record.summary import TIMEOUT_CODE, Outcome, Summary, fit_name, timestamp
 from job_wrapper.store.delivery import Delivery, describe_failures
@@ -33,7 +27,7 @@ from job_wrapper.wrapper.context import describe_context
 from job_wrapper.wrapper.output.capture import Output
 from job_wrapper.wrapper.output.cases import CaseBook
 from job_wrapper.wrapper.output.messages import make_logger
-from job_wrapper.wrapper.plan import Plan, Step
+from job_wrapper.wrapper.plan import Plan
 from job_wrapper.wrapper.process import endings
 from job_wrapper.wrapper.process.cancel_budget import Leave
 from job_wrapper.wrapper.process.cancel_requests import cancel_on_news, listen_for_cancel
@@ -56,10 +50,12 @@ def run(plan: Plan, signals: Signals, lifeline: int | None = None) -> int:
 
     The run is cancelled when the descriptor `lifeline` ends.
     """
-    commands = [step.command for step in (*plan.prepare, plan.workload)]
+    commands = [step.command for step in plan.steps]
     masker = Masker.for_run(plan.name, commands, plan.secret_variables, plan.origin.test)
     plan = replace(plan, name=fit_name(masker.mask_name(plan.name)))
-    run_id, bash = plan.run_id or new_run_id(), _find_bash()
+    run_id = plan.run_id or new_run_id()
+    if not (bash := shutil.which("bash") or shutil.which("bash", path=os.defpath)):
+        raise Refusal("bash is not on PATH, and commands are run with it")
     if plan.require_upload:
         _require_writable_store(plan, run_id, signals)
     job = _Job(plan, run_id, bash, masker, signals)
@@ -69,12 +65,6 @@ def run(plan: Plan, signals: Signals, lifeline: int | None = None) -> int:
         return job.run()
     except Exception as error:
         return job.give_up(error)
-
-
-def _find_bash() -> str:
-    if bash := shutil.which("bash") or shutil.which("bash", path=os.defpath):
-        return bash
-    raise Refusal("bash is not on PATH, and commands are run with it")
 
 
 def _require_writable_store(plan: Plan, run_id: str, signals: Signals) -> None:
@@ -95,7 +85,7 @@ def _expiry_warning(plan: Plan, delivery: Delivery) -> str | None:
 
     if "s3" not in dict(delivery.stores()) or (expiry := known_expiry()) is None:
         return None
-    limit = sum(step.timeout or math.inf for step in (*plan.prepare, plan.workload))
+    limit = sum(step.timeout or math.inf for step in plan.steps)
     if (left := expiry - time.time()) > limit:
         return None
     when = f"expire in {format_duration(int(left))}, before the run's time limit"
@@ -106,8 +96,8 @@ def _expiry_warning(plan: Plan, delivery: Delivery) -> str | None:
     )
 
 
-def _create_folder(run_id: str) -> tuple[RunFolder, str | None]:
-    """The run's folder, claimed, and a warning if it is not where it should be."""
+def _create_folder(run_id: str) -> RunFolder:
+    """Make and claim the run's folder, in the first state folder that can be written."""
 
     def create(state: Path) -> None:
         folder = folder_of(run_id, state)
@@ -115,7 +105,7 @@ def _create_folder(run_id: str) -> tuple[RunFolder, str | None]:
         folder.claim()
 
     find_writable_home(create)
-    return folder_of(run_id, home()), fallback_warning()
+    return folder_of(run_id)
 
 
 def _workload_env(folder: RunFolder) -> dict[str, str]:
@@ -137,7 +127,7 @@ class _Job:
     ) -> None:
         self.plan, self.signals = plan, signals
         self.began, self.began_unix = time.monotonic(), time.time()
-        self.folder, self.folder_warning = _create_folder(run_id)
+        self.folder = _create_folder(run_id)
         self.summary = Summary(run_id, plan.name, timestamp(self.began_unix))
         self.delivery = Delivery(self.folder, plan.name, plan.destinations)
         self.recorder = Recorder(self.folder, self.summary, self.delivery, masker)
@@ -181,8 +171,8 @@ class _Job:
     def begin(self) -> None:
         self.log.info("### Starting ###")
         self.log.info(f"Run {self.summary.run_id} is recorded in {self.folder.path}")
-        if self.folder_warning:
-            self.recorder.warn(self.folder_warning)
+        if elsewhere := fallback_warning():
+            self.recorder.warn(elsewhere)
         # For a suite's test, the runner has said so.
         if not self.plan.run_id and (expiring := _expiry_warning(self.plan, self.delivery)):
             self.recorder.warn(expiring)
@@ -197,10 +187,10 @@ class _Job:
         """How the last command to run ended, and what to call that command."""
         if self.plan.prepare:
             self.log.info("### Starting prepare commands ###")
-        for index, step in enumerate(self.plan.prepare):
+        for index in range(len(self.plan.prepare)):
             if by := self.signals.cancelled_by:
                 return endings.cancelled(by), "The run"
-            ending, self.summary.last_prepare_time_taken = self.run_command(index, step)
+            ending, self.summary.last_prepare_time_taken = self.run_command(index)
             self.summary.prepare_return_codes.append(ending.code or 0)
             if ending.outcome is not Outcome.SUCCESS:
                 return endings.of_prepare_command(ending), f"Prepare command {index + 1}"
@@ -211,9 +201,8 @@ class _Job:
         self.collector.before_workload()
         self.output.forget_printed()
         self.log.info(WORKLOAD_STARTS)
-        workload, idle_limit = self.plan.workload, self.plan.idle_timeout
         with self.reporting_progress():
-            ending, seconds = self.run_command(len(self.plan.prepare), workload, idle_limit)
+            ending, seconds = self.run_command(len(self.plan.prepare))
         self.summary.workload_time_taken = seconds
         if ending.code == TIMEOUT_CODE:
             forgiven = ending.deadline_hit and self.plan.timeout_is_a_pass
@@ -231,14 +220,13 @@ class _Job:
 
         return ProgressReports(self.summary.run_id, self.context, self.cases, self.output)
 
-    def run_command(
-        self, index: int, step: Step, idle_limit: float | None = None
-    ) -> tuple[Ending, float]:
-        self.log.info(f"Running command {step.command}")
+    def run_command(self, index: int) -> tuple[Ending, float]:
+        command = self.plan.steps[index].command
+        self.log.info(f"Running command {command}")
         # Our lines come before the output of the command.
         self.output.read_on(self.signals.deadline(0.5, leaving=Leave.AFTER_ANNOUNCING))
-        self.output.expect(step.command)
-        ending, seconds = self.supervisor.run(index, step.timeout, idle_limit)
+        self.output.expect(command)
+        ending, seconds = self.supervisor.run(index)
         if not ending.by_itself:
             self.supervisor.ask_tree_to_stop()
         elif self.reaper.tree_is_gone():
@@ -274,7 +262,7 @@ class _Job:
         reason, explanation = f"{subject} {ending.what}.", self.explain(ending)
         if ending.outcome is Outcome.SUCCESS:
             deadline = self.signals.deadline(60, leaving=Leave.AFTER_CHECKS)
-            if failure := self.collector.missing() or failed_check(
+            if failure := self.collector.outputs.missing() or failed_check(
                 self.env, from_prometheus, deadline
             ):
                 ending = replace(ending, outcome=Outcome.FAILED, code=1)

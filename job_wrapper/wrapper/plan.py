@@ -53,6 +53,11 @@ class Plan:
     warnings: tuple[str, ...] = ()  # for the summary
 
     @property
+    def steps(self) -> tuple[Step, ...]:
+        """Every command, in the order in which they run."""
+        return *self.prepare, self.workload
+
+    @property
     def cancel_grace(self) -> float:
         return min(self.grace, self.longest_cancel_grace or self.grace)
 

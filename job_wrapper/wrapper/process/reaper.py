@@ -185,11 +185,10 @@ class _ReaperProcess:
         is_workload = index == len(self._plan.prepare)
         if is_workload:
             self._last_began = time.monotonic()
-        step = self._plan.workload if is_workload else self._plan.prepare[index]
         trace = self._streams.trace
         with contextlib.suppress(OSError):
             trace = fcntl.fcntl(trace, fcntl.F_DUPFD_CLOEXEC, _TRACE_DESCRIPTOR)
-        arguments, env = invocation(step.command, trace, self._env)
+        arguments, env = invocation(self._plan.steps[index].command, trace, self._env)
         try:
             shell = subprocess.Popen(
                 arguments,

@@ -38,10 +38,10 @@ class Supervisor:
         self._began = self._awake_since = 0.0
         self._stop_began: float | None = None
 
-    def run(
-        self, index: int, limit: float | None, idle_limit: float | None
-    ) -> tuple[Ending, float]:
+    def run(self, index: int) -> tuple[Ending, float]:
         """Start a command. Return how it ended, or why it must be stopped, and after how long."""
+        limit = self._plan.steps[index].timeout
+        idle_limit = self._plan.idle_timeout if index == len(self._plan.prepare) else None
         kills_before = self._cgroup.oom_kills()
         self._began = self._awake_since = time.monotonic()
         self._reaper.start(index)
