@@ -1,11 +1,10 @@
 """Our own messages: in the shape of Ray's for people, or as JSON lines."""
 
-import contextlib
 import importlib
 import json
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, MutableMapping
 from types import ModuleType
 from typing import Any
 
@@ -22,25 +21,18 @@ class _Deferred(ModuleType):
         return getattr(importlib.import_module(self.__name__), attribute)
 
 
-@contextlib.contextmanager
-def _trimmed_imports(*, absent: Iterable[str], deferred: Iterable[str]) -> Iterator[None]:
-    """Inside, `absent` modules seem not to be installed, and `deferred` ones load on first use."""
-    stand_ins: dict[str, Any] = dict.fromkeys(absent) | {name: _Deferred(name) for name in deferred}
-    for name, stand_in in stand_ins.items():
-        sys.modules.setdefault(name, stand_in)
-    try:
-        yield
-    finally:
-        for name, stand_in in stand_ins.items():
-            if name in sys.modules and sys.modules[name] is stand_in:
-                del sys.modules[name]
-
-
-# structlog loads these for colours and async logging, neither of which we use.
-# With them, `run true` takes 45% more CPU time.
-with _trimmed_imports(absent=["rich", "colorama"], deferred=["asyncio", "pickle", "uuid"]):
+# structlog loads these for colours and async logging, neither of which we use. With them,
+# `run true` takes 45% more CPU time. So two seem not to be installed, and three load on first use.
+_STAND_INS: dict[str, Any] = dict.fromkeys(["rich", "colorama"])
+_STAND_INS |= {name: _Deferred(name) for name in ("asyncio", "pickle", "uuid")}
+sys.modules.update({name: _STAND_INS[name] for name in _STAND_INS.keys() - sys.modules.keys()})
+try:
     import structlog
     from structlog.processors import CallsiteParameter, CallsiteParameterAdder
+finally:
+    for name, stand_in in _STAND_INS.items():
+        if name in sys.modules and sys.modules[name] is stand_in:
+            del sys.modules[name]
 
 Logger = structlog.typing.FilteringBoundLogger
 _Event = MutableMapping[str, Any]
