@@ -311,7 +311,7 @@ class _Job:
         deadline = self.signals.deadline(
             1 if self.signals.cancelled_by else patience, leaving=Leave.AFTER_PROMETHEUS
         )
-        metrics, problems = query_metrics(host, self.began_unix, now, deadline, env=os.environ)
+        metrics, problems = query_metrics(host, self.began_unix, now, deadline, os.environ)
         for problem in problems:
             self.recorder.warn(problem)
         return metrics

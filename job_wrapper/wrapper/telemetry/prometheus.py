@@ -7,8 +7,9 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 from urllib.parse import quote, unquote, urlencode, urlsplit
 
@@ -30,28 +31,22 @@ _SELECTOR = r"\b(ray_\w+)(\{)?"
 
 
 def query_metrics(
-    host: str,
-    start: float,
-    end: float,
-    deadline: Deadline,
-    *,
-    env: Mapping[str, str] | None = None,
+    host: str, start: float, end: float, deadline: Deadline, env: Mapping[str, str]
 ) -> tuple[Metrics, list[str]]:
     """Return the series of each of KEYS (None where unknown), and a sentence for each problem.
 
     `start` and `end` are Unix times. `env` supplies RAY_PROMETHEUS_HEADERS,
     and Ray is asked in it.
     """
-    env, grid = env or {}, time_grid(start, end)
     metrics: Metrics = dict.fromkeys(KEYS)
     try:
-        server = Server(host, env)
+        server = _Server(host, env, _time_grid(start, end))
     except QueryError as error:
         return metrics, [f"Prometheus was not queried: {error}."]
 
     subject, queries, problems = f"Prometheus at {server.address}", QUERIES, []
     with closing(server):
-        [sessions] = server.ask({"sessions": _SESSIONS}, grid, deadline).values()
+        [sessions] = server.ask({"sessions": _SESSIONS}, deadline).values()
         if isinstance(sessions, QueryError):
             return metrics, [f"{subject} gave no metrics: {sessions}."]
         # Connecting to Ray takes seconds, and the only session of a node's own server is ours.
@@ -66,7 +61,7 @@ def query_metrics(
                         f"{subject} holds {len(sessions)} Ray sessions, and the metrics are of "
                         f"all, because Ray could not be asked which is ours: {error}."
                     )
-        answers = server.ask(queries, grid, deadline)
+        answers = server.ask(queries, deadline)
 
     keys_by_cause: dict[str, list[str]] = {}
     for key, answer in answers.items():
@@ -98,7 +93,10 @@ class _TransientError(QueryError):
     """A fault that another attempt may get past."""
 
 
-def time_grid(start: float, end: float) -> dict[str, int]:
+_Answer = list[Any] | QueryError  # A query's series, or the reason why there are none.
+
+
+def _time_grid(start: float, end: float) -> dict[str, int]:
     # Prometheus evaluates at start, start + step and so on, and stops short of an end that is off
     # that grid. Counting back from the end keeps a failure in the last seconds in view.
     last = math.ceil(end)
@@ -107,14 +105,14 @@ def time_grid(start: float, end: float) -> dict[str, int]:
     return {"start": last - seconds // step * step, "end": last, "step": step}
 
 
-class Server:
+class _Server:
     """A Prometheus, reached through http.client, which uses no proxy and follows no redirect.
 
     A cluster's Prometheus is not behind the proxy, and a redirect would carry credentials away.
     """
 
-    def __init__(self, host: str, env: Mapping[str, str]) -> None:
-        headers = _extra_headers(env)
+    def __init__(self, host: str, env: Mapping[str, str], grid: Mapping[str, int]) -> None:
+        self._grid, self._headers = grid, _extra_headers(env)
         unusable = QueryError("its address is not like http[s]://[user:password@]host[:port]")
         try:
             url = urlsplit(host)
@@ -129,14 +127,10 @@ class Server:
 
         self.address = f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
         self._abandoned = threading.Event()
-        self._connection_type = (
-            http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-        )
-        self._hostname = url.hostname
-        self._port = port or self._connection_type.default_port
+        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+        self._connect = partial(kind, url.hostname, port or kind.default_port)
         self._path = quote(url.path.rstrip("/"), safe="/%:") + "/api/v1/query_range"
-        self._headers = list(headers)
-        if url.username is not None and all(n.lower() != "authorization" for n, _ in headers):
+        if url.username is not None and all(n.lower() != "authorization" for n, _ in self._headers):
             login = unquote(f"{url.username}:{url.password or ''}").encode(errors="replace")
             self._headers.append(("Authorization", f"Basic {base64.b64encode(login).decode()}"))
 
@@ -144,16 +138,14 @@ class Server:
         """Have the queries that were given up stop at their next step."""
         self._abandoned.set()
 
-    def ask(
-        self, queries: Mapping[str, str], grid: Mapping[str, int], deadline: Deadline
-    ) -> dict[str, list[Any] | QueryError]:
-        """Ask in parallel. Each key gets its series, or the reason why there are none."""
+    def ask(self, queries: Mapping[str, str], deadline: Deadline) -> dict[str, _Answer]:
+        """Ask in parallel."""
         late = QueryError("the time for collecting them ran out")
-        answers: dict[str, list[Any] | QueryError] = dict.fromkeys(queries, late)
+        answers: dict[str, _Answer] = dict.fromkeys(queries, late)
 
         def ask_one(key: str) -> None:
             try:
-                answers[key] = self._query_range({"query": queries[key], **grid})
+                answers[key] = self._query_range(queries[key])
             except QueryError as error:
                 answers[key] = error
 
@@ -167,8 +159,8 @@ class Server:
                 thread.join(_POLL_SECONDS)
         return answers.copy()
 
-    def _query_range(self, parameters: Mapping[str, object]) -> list[Any]:
-        target = f"{self._path}?{urlencode(parameters)}"
+    def _query_range(self, query: str) -> list[Any]:
+        target = f"{self._path}?{urlencode({'query': query, **self._grid})}"
         for pause in _RETRY_PAUSES_SECONDS:
             try:
                 return _series_in(self._get(target))
@@ -179,19 +171,13 @@ class Server:
 
     def _get(self, target: str) -> bytearray:
         try:
-            connection = self._connection_type(self._hostname, self._port, timeout=_SILENCE_SECONDS)
-            with closing(connection):
+            with closing(self._connect(timeout=_SILENCE_SECONDS)) as connection:
                 connection.putrequest("GET", target)
                 for name, value in self._headers:
                     connection.putheader(name, value)
                 connection.endheaders()
                 with connection.getresponse() as response:
-                    _require_success(response)
-                    body = self._read_bounded(response.read1)
-                    # read1 takes a connection that closed early for the end of the body.
-                    if response.length:
-                        raise _TransientError("the connection broke")
-                    return body
+                    return self._body_of(response)
         except ConnectionRefusedError:
             raise QueryError("the connection was refused") from None
         except TimeoutError:
@@ -204,21 +190,20 @@ class Server:
             # The text of these may quote a header, and so a token.
             raise QueryError(f"the exchange was not valid HTTP ({type(error).__name__})") from None
 
-    def _read_bounded(self, read: Callable[[int], bytes]) -> bytearray:
+    def _body_of(self, response: http.client.HTTPResponse) -> bytearray:
+        if (status := response.status) != 200:
+            error_type = _TransientError if status == 429 or status >= 500 else QueryError
+            raise error_type(f"it answered HTTP {status}{_explanation(response)}")
         body = bytearray()
-        while chunk := read(1 << 16):
+        while chunk := response.read1(1 << 16):
             body += chunk
             if len(body) > _MAX_REPLY_MIB << 20:
                 raise QueryError(f"the reply is larger than {_MAX_REPLY_MIB} MiB")
             if self._abandoned.is_set():
                 raise QueryError("nobody waits for the reply any more")
+        if response.length:  # read1 takes a connection that closed early for the end of the body.
+            raise _TransientError("the connection broke")
         return body
-
-
-def _require_success(response: http.client.HTTPResponse) -> None:
-    if (status := response.status) != 200:
-        error_type = _TransientError if status == 429 or status >= 500 else QueryError
-        raise error_type(f"it answered HTTP {status}{_explanation(response)}")
 
 
 def _explanation(response: http.client.HTTPResponse) -> str:

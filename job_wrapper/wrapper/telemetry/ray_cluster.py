@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import IO, Any
 
 from job_wrapper.deadline import Deadline
+from job_wrapper.record.machine_metrics import Metrics
 
 RAY_DEFAULT_HOST = "http://localhost:9090"
 
@@ -75,11 +76,7 @@ def find_prometheus(env: Mapping[str, str]) -> str | None:
     return RAY_DEFAULT_HOST if "RAY_JOB_CONFIG_JSON_ENV_VAR" in env else None
 
 
-def failed_check(
-    env: Mapping[str, str],
-    metrics: Mapping[str, list[Any] | None],
-    deadline: Deadline,
-) -> str | None:
+def failed_check(env: Mapping[str, str], metrics: Metrics, deadline: Deadline) -> str | None:
     """A sentence on the first check that is switched on and fails, or None.
 
     `env` is the workload's whole environment: Ray is asked in it.

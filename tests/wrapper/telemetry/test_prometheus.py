@@ -80,8 +80,8 @@ def within(seconds):
     return lambda: moment
 
 
-def query(url, start=START, end=END, **options):
-    return query_metrics(url, start, end, within(60), **options)
+def query(url, start=START, end=END, env=None):
+    return query_metrics(url, start, end, within(60), env or {})
 
 
 def times(series):
@@ -292,7 +292,7 @@ def test_the_deadline_holds_and_may_move(server, answer):
     far = time.monotonic() + 100
 
     metrics, [problem] = query_metrics(
-        server.url, START, END, lambda: 0 if len(server.requests) > len(KEYS) else far
+        server.url, START, END, lambda: 0 if len(server.requests) > len(KEYS) else far, {}
     )
 
     assert time.monotonic() < far - 80
@@ -306,13 +306,13 @@ def test_a_silent_server_does_not_keep_the_process_alive(server):
 import time
 from job_wrapper.wrapper.telemetry.prometheus import query_metrics
 deadline = time.monotonic() + 0.3
-print(query_metrics({server.url!r}, 0, 1, lambda: deadline)[1])
+print(query_metrics({server.url!r}, 0, 1, lambda: deadline, {{}})[1])
 """
     assert b"ran out" in subprocess.check_output([sys.executable, "-c", script], timeout=20)
 
 
 def test_nothing_is_sent_after_the_deadline(server):
-    metrics, problems = query_metrics(server.url, START, END, lambda: 0)
+    metrics, problems = query_metrics(server.url, START, END, lambda: 0, {})
 
     assert (metrics, len(problems), server.requests) == (NOTHING, 1, [])
 
