@@ -114,10 +114,7 @@ def with_checkout(origin: Origin, folder: str, env: Env) -> Origin:
 
 
 def git_commit(folder: str) -> str | None:
-    try:
-        return _git(folder, "rev-parse", "--verify", "--quiet", "HEAD").strip() or None
-    except subprocess.TimeoutExpired:
-        return None
+    return (_git(folder, "rev-parse", "--verify", "--quiet", "HEAD") or "").strip() or None
 
 
 def _git_status(folder: str, seconds: float) -> tuple[str | None, str | None, bool | None]:
@@ -125,14 +122,10 @@ def _git_status(folder: str, seconds: float) -> tuple[str | None, str | None, bo
     # These keep git from writing to the checkout, and from starting a daemon that outlives us.
     passive = ("--no-optional-locks", "-c", "core.fsmonitor=false")
     only_tracked = ("--untracked-files=no", "--ignore-submodules=untracked", "--no-ahead-behind")
-    try:
-        words = *passive, "status", "--porcelain=v2", "--branch", *only_tracked
-        status = _git(folder, *words, seconds=seconds)
-    except subprocess.TimeoutExpired:  # The checkout is huge, or its disk is slow.
-        try:
-            named = _git(folder, "rev-parse", "HEAD", "--abbrev-ref", "HEAD").split()
-        except subprocess.TimeoutExpired:
-            named = []
+    words = *passive, "status", "--porcelain=v2", "--branch", *only_tracked
+    status = _git(folder, *words, seconds=seconds)
+    if status is None:  # The checkout is huge, or its disk is slow.
+        named = (_git(folder, "rev-parse", "HEAD", "--abbrev-ref", "HEAD") or "").split()
         commit, branch = named if len(named) == 2 else (None, None)
         return commit, None if branch == "HEAD" else branch, None
     headers = dict(re.findall(r"^# branch\.(\w+) (.+)$", status, re.MULTILINE))
@@ -142,7 +135,8 @@ def _git_status(folder: str, seconds: float) -> tuple[str | None, str | None, bo
     return headers["oid"], branch, bool(re.search("^[12u] ", status, re.MULTILINE))
 
 
-def _git(folder: str, *arguments: str, seconds: float = _GIT_SECONDS) -> str:
+def _git(folder: str, *arguments: str, seconds: float = _GIT_SECONDS) -> str | None:
+    """What git prints, or None if it takes too long."""
     try:
         return subprocess.run(
             ["git", "-C", folder, *arguments],
@@ -152,6 +146,8 @@ def _git(folder: str, *arguments: str, seconds: float = _GIT_SECONDS) -> str:
             errors="replace",
             timeout=seconds,
         ).stdout
+    except subprocess.TimeoutExpired:
+        return None
     except OSError:
         return ""
 
