@@ -5,7 +5,6 @@ plan is the first line of standard input, whose end then cancels the run: it can
 the process that started it.
 """
 
-import gc
 import os
 import sys
 from pathlib import Path
@@ -17,11 +16,9 @@ from job_wrapper.wrapper.process.signals import Signals
 
 def main(source: str) -> int:
     signals = Signals()
-    gc.disable()  # These imports make many objects and no garbage.
+    # This import is slow, so it waits until a cancel is handled.
     from job_wrapper.wrapper import job
 
-    gc.freeze()
-    gc.enable()
     tied = source == "-"
     plan = Plan.from_json(sys.stdin.buffer.readline() if tied else Path(source).read_bytes())
     try:
