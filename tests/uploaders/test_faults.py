@@ -13,6 +13,7 @@ import pytest
 from support.machine import wait_for
 from support.stores import faulty_proxy
 from uploaders import StoreError, Task, get, put
+from uploaders.stores.common import AccessDeniedError
 from uploaders.transfer import Source, Transfer
 
 MIB = 1024 * 1024
@@ -147,7 +148,7 @@ def test_a_slow_link_to_google_is_not_taken_for_a_silent_one(scripted, monkeypat
 
     scripted(answer)
     (tmp_path / "a").write_bytes(bytes(16 * MIB))
-    with pytest.raises(StoreError, match="access denied"):
+    with pytest.raises(AccessDeniedError):
         put(tmp_path / "a", "gs://bucket/a")
     assert sizes[0] == 16 * MIB
 
@@ -270,10 +271,11 @@ def test_a_run_drops_background_tasks_that_have_not_begun(s3, behind_proxy, with
     assert begun.wait(60)
     [result] = courier.run([Task("put", f"{s3.uri}/urgent", data=b"")], within())
     release.set()
-    errors = [result.error for result in done.get(timeout=60)]
+    background = done.get(timeout=60)
+    errors = [result.error for result in background]
     assert result.error is None
     assert errors[0] is None
-    assert "dropped" in errors[-1]
+    assert background[-1].was_dropped
     assert len(s3.names()) == errors.count(None) + 1
 
 

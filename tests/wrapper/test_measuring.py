@@ -70,7 +70,8 @@ def test_a_secret_in_a_name_is_masked_and_its_limit_still_holds(shell, suite):
     suite(t={"run": run, "expect": {"made-up*": {"max": 5}}})
     done = shell("test", env={"API_TOKEN": SECRET})
     assert (done.code, sorted(done.summary["measurements"].values())[-1]) == (41, 9)
-    assert "above the maximum" in done.stdout + done.stderr
+    [violation] = shell.record()["verdict"]["violation_details"]
+    assert (violation["kind"], violation["value"], violation["max"]) == ("limit", 9, 5)
     files = [path for path in shell.folder(done.summary).rglob("*") if path.is_file()]
     assert not [path for path in files if SECRET.encode() in path.read_bytes()]
 

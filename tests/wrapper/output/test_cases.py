@@ -110,7 +110,7 @@ def test_a_timeout_keeps_the_finished_cases_and_names_the_interrupted_one(shell)
     cases = shell.record()["cases"]
     assert brief(cases) == [*A_FINISHED, ("slow", "interrupted", {})]
     assert 0 < cases[1]["elapsed_seconds"] <= summary["total_time_taken"]
-    assert "in case slow" in summary["reason"]
+    assert [case["name"] for case in cases if case.get("cut_by_deadline")] == ["slow"]
     assert "at least" in shell("show", "last").stdout
 
 
@@ -152,4 +152,5 @@ def test_too_many_cases_are_cut_off_with_a_warning(shell):
     record = shell.record()
     assert [case["name"] for case in record["cases"]] == [*map(str, range(MOST_CASES)), NOT_KEPT]
     assert "(not kept)" in shell("show", "last").stdout
-    assert "too many cases" in record["warnings"][0]
+    assert record["cases"][-1]["stands_for_more"]
+    assert record["warnings"] == [record["cases"][-1]["unparsed"]]

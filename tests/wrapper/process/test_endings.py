@@ -105,7 +105,8 @@ def test_a_timeout_says_what_the_workload_was_doing_and_where(shell):
 
 
 def test_an_idle_timeout(shell):
-    assert "while idle" in shell.run("sleep 60", "--timeout", "2").summary["reason"]
+    assert shell.run("sleep 60", "--timeout", "2").summary["outcome"] == "timeout"
+    assert shell.record()["snapshot"]["activity"] == "idle"
 
 
 def test_a_workload_in_uninterruptible_sleep_is_waiting_on_io(shell):
@@ -114,7 +115,8 @@ def test_a_workload_in_uninterruptible_sleep_is_waiting_on_io(shell):
     (shell.dir / "stuck.c").write_text(source)
     build = f"{require_program('cc')} stuck.c -o stuck"
     run = shell.run("./stuck", "--prepare-commands", build, "--timeout", "2")
-    assert "while waiting on I/O" in run.summary["reason"]
+    assert run.summary["outcome"] == "timeout"
+    assert shell.record()["snapshot"]["activity"] == "waiting on I/O"
 
 
 def test_the_snapshot_is_bounded_and_a_hung_py_spy_does_not_hold_the_timeout(shell):
