@@ -5,11 +5,13 @@ are not frozen, since that would double what they add to the start of every run.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, TypeVar
 
-from job_wrapper.record.summary import Summary
+from job_wrapper.record.summary import Summary, known_fields
+
+Kind = TypeVar("Kind", bound="Origin")
 
 # Readers tell a run's kind by whether these are present, so they are not written as null.
 _ONLY_IF_SET = ("test", "backend", "invocation", "parent", "stage", "triggered_by")
@@ -118,15 +120,14 @@ class Origin:
     is_dirty: bool | None = None  # tracked files had uncommitted changes
 
     @classmethod
-    def from_json(cls, values: dict[str, Any]) -> "Origin":
-        """Only for what `as_json` gave. A stored context is checked by RunRecord."""
-        values = {each.name: values[each.name] for each in fields(cls) if each.name in values}
-        kinds = {"test": RecordedTest, "backend": BackendChoice, "ci": Build}
-        nested: dict[str, Any] = {
-            key: kind(**values[key]) for key, kind in kinds.items() if values.get(key)
-        }
-        nested["purpose"] = Purpose(values.get("purpose", "test"))
-        return cls(**values | nested)
+    def from_json(cls: type[Kind], stored: dict[str, Any]) -> Kind:
+        """The inverse of `as_json`. It checks no types, as RunRecord does for its readers."""
+        values = known_fields(cls, stored)
+        values["purpose"] = Purpose(values.get("purpose", "test"))
+        for key, kind in _NESTED.items():
+            if nested := values.pop(key, None):
+                values[key] = kind(**known_fields(kind, nested))
+        return cls(**values)
 
     def describe_in(self, summary: Summary) -> None:
         """Give the summary the facts that it lacks."""
@@ -219,3 +220,15 @@ class Context(Origin):
     def commit(self) -> str | None:
         """The checkout's commit, or the one that the CI service names."""
         return self.git_commit or (self.ci.commit if self.ci else None)
+
+
+_NESTED = {
+    "test": RecordedTest,
+    "backend": BackendChoice,
+    "ci": Build,
+    "limits": RunLimits,
+    "collecting": Collecting,
+    "cpu": Cpu,
+    "gpu": Gpu,
+    "memory": Memory,
+}

@@ -101,7 +101,7 @@ class Summary:
             raise ValueError("it is not a job-wrapper summary")
         if (version := stored.get("schema_version")) != SCHEMA_VERSION:
             raise ValueError(f"its schema_version is {version}; upgrade job-wrapper to read it")
-        summary = cls(**{f.name: stored[f.name] for f in fields(cls) if f.name in stored})
+        summary = cls(**known_fields(cls, stored))
         summary.outcome = Outcome(summary.outcome) if summary.outcome else None
         return summary
 
@@ -150,6 +150,11 @@ class Summary:
     def to_line(self) -> str:
         """The form that log readers search for."""
         return f"{LINE_START}{self.to_json()}| ###"
+
+
+def known_fields(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
+    """The values for which the dataclass has a field. A newer version may have stored more."""
+    return {each.name: stored[each.name] for each in fields(kind) if each.name in stored}
 
 
 def fit_name(name: str) -> str:

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from job_wrapper.masking.masker import Masker
 from job_wrapper.record import layout
 from job_wrapper.record.case import Case
 from job_wrapper.record.codes import code_of_outcome, status_of
-from job_wrapper.record.context import Context, Origin, RecordedTest
+from job_wrapper.record.context import Context, RecordedTest
 from job_wrapper.record.files import replace_file, to_json_bytes
 from job_wrapper.record.folder import Journal, RunFolder
 from job_wrapper.record.machine_metrics import Metrics, has_numbers
@@ -48,8 +48,7 @@ class Recorder:
         self.announce: Callable[[str], object] = lambda _warning: None
         # The wrapper and its reaper have the run's secrets. Any other process has to show it.
         self.has_run_secrets = False
-        self._context: dict[str, Any] = {}  # As it is stored, so with its secrets masked.
-        self._origin: Origin | None = None
+        self._context: Context | None = None  # Its secrets are masked, as in the file.
         self._is_complete = False
         self._lock = threading.RLock()
 
@@ -65,13 +64,13 @@ class Recorder:
         summary = folder.summary()
         recorder = cls(folder, summary, Delivery.load(folder, summary), masker)
         with contextlib.suppress(TypeError, ValueError, AttributeError):  # It may be missing.
-            recorder._take_context(folder.read_json(layout.CONTEXT))
+            recorder._context = Context.from_json(folder.read_json(layout.CONTEXT))
         return recorder
 
     @property
     def test(self) -> RecordedTest:
         """For a plain `run`, a test that declares and limits nothing."""
-        return (self._origin and self._origin.test) or RecordedTest()
+        return (self._context and self._context.test) or RecordedTest()
 
     def warn(self, text: str) -> None:
         """Announce a warning now, and keep it in the summary."""
@@ -82,13 +81,14 @@ class Recorder:
     def save_context(self, context: Context) -> None:
         commands = [context.command or "", *context.prepare_commands]
         is_whole = self.masker.mask_values(commands) == commands
-        masked = context.as_json(self.masker.mask_values)
-        self._take_context(masked | {"command_is_whole": is_whole})
-        self._save_json(layout.CONTEXT, self._context)
+        masked = replace(context, command_is_whole=is_whole).as_json(self.masker.mask_values)
+        self._context = Context.from_json(masked)
+        self._save_json(layout.CONTEXT, masked)
 
     def save_tool_notes(self, notes: dict[str, dict[str, Any]]) -> None:
         # On the runner, the file may be a remote wrapper's, which says more than our own.
-        context = self.folder.read_json(layout.CONTEXT) or self._context
+        own = self._context.as_json() if self._context else {}
+        context = self.folder.read_json(layout.CONTEXT) or own
         self._save_json(layout.CONTEXT, context | {"tools": notes})
 
     def save_results(self, results: Any) -> None:
@@ -309,19 +309,16 @@ class Recorder:
             self.delivery.save()
         return errors
 
-    def _take_context(self, context: dict[str, Any]) -> None:
-        self._origin, self._context = Origin.from_json(context), context
-
     def _describe_run(self) -> None:
-        summary, uri = self.summary, self.delivery.run_uri
+        summary, context, uri = self.summary, self._context, self.delivery.run_uri
         summary.uri = self.masker.mask_text(uri) if uri else summary.uri
-        if self._origin:
-            self._origin.describe_in(summary)
-            goes_by_outcome = not self._origin.test
+        if context:
+            context.describe_in(summary)
+            goes_by_outcome = not context.test
         else:  # A run that was killed before it had a context is no pass, whatever it was.
             goes_by_outcome = summary.outcome in (Outcome.CANCELLED, Outcome.LOST)
         if summary.outcome and goes_by_outcome and not summary.status:
-            is_soak = bool(self._context.get("limits", {}).get("timeout_is_a_pass"))
+            is_soak = bool(context and context.limits.timeout_is_a_pass)
             summary.exit_code = code_of_outcome(summary, is_soak)
             summary.status = status_of(summary.exit_code).value
 
