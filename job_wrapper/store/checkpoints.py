@@ -1,7 +1,6 @@
 """Sending the record of a run that is not over, in case its machine is lost or it is killed."""
 
 import contextlib
-import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -9,7 +8,7 @@ from job_wrapper.deadline import Deadline
 from job_wrapper.record import layout
 from job_wrapper.record.log import log_tail
 from job_wrapper.record.summary import Summary
-from job_wrapper.store.delivery import Delivery, errors_in
+from job_wrapper.store.delivery import errors_in, within
 from job_wrapper.store.recorder import Recorder
 from job_wrapper.store.workload_files import ResultsFile
 from uploaders import Courier, Result, Task
@@ -39,8 +38,8 @@ class Checkpoint:
     ) -> None:
         """Send it in the background, as a run that is under way."""
         running = {layout.RUNNING: replace(summary, outcome=None).to_json().encode()}
-        if by_uri := _by_checkpoint_uri(self._delivery, self._documents | running):
-            courier.start(_puts(by_uri), on_done)
+        if tasks := self._delivery.checkpoint_tasks(self._documents | running):
+            courier.start(tasks, on_done)
 
     def send_as_final(self, summary: Summary, courier: Courier, deadline: Deadline) -> None:
         """Send it with a cancel's outcome, before a long grace period in which we may be killed.
@@ -48,18 +47,16 @@ class Checkpoint:
         Nothing counts as delivered, so the final record replaces all of it.
         """
         delivery, documents = self._delivery, self._documents
-        end, line = time.monotonic() + _PROVISIONAL_SECONDS, summary.to_json().encode()
-
-        def put(by_uri: dict[str, bytes]) -> bool:
-            return not errors_in(courier.run(_puts(by_uri), lambda: min(end, deadline())))
-
-        outcome = _by_checkpoint_uri(delivery, {layout.SUMMARY: line})
-        put(outcome | _by_checkpoint_uri(delivery, documents | {layout.RUNNING: line}))
+        deadline, line = within(_PROVISIONAL_SECONDS, deadline), summary.to_json().encode()
+        outcome = delivery.checkpoint_tasks({layout.SUMMARY: line})
+        others = delivery.checkpoint_tasks(documents | {layout.RUNNING: line})
+        courier.run(outcome + others, deadline)
         # A store that forbids overwriting refuses the repeat. There the final names must stay free.
-        if outcome and put(outcome):
-            if run_uri := delivery.run_uri:
-                put({f"{run_uri}/{name}": data for name, data in documents.items()})
-            put(dict.fromkeys(delivery.summary_uris(), line))
+        if outcome and not errors_in(courier.run(outcome, deadline)):
+            if uri := delivery.run_uri:
+                final = [Task("put", f"{uri}/{name}", data=documents[name]) for name in documents]
+                courier.run(final, deadline)
+            courier.run(delivery.summary_tasks(summary), deadline)
 
 
 def record_cancel_early(recorder: Recorder, summary: Summary, deadline: Deadline) -> None:
@@ -71,14 +68,3 @@ def record_cancel_early(recorder: Recorder, summary: Summary, deadline: Deadline
     if recorder.delivery.destinations:
         with Courier() as courier:
             Checkpoint(recorder).send_as_final(summary, courier, deadline)
-
-
-def _by_checkpoint_uri(delivery: Delivery, documents: dict[str, bytes]) -> dict[str, bytes]:
-    """The documents by their `running.*` URIs, which are noted for removal at the end."""
-    by_uri = {uri: data for n, data in documents.items() if (uri := delivery.checkpoint_uri(n))}
-    delivery.checkpoints = delivery.checkpoints | by_uri.keys()
-    return by_uri
-
-
-def _puts(by_uri: dict[str, bytes]) -> list[Task]:
-    return [Task("put", uri, data=data) for uri, data in by_uri.items()]

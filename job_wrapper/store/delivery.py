@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +22,8 @@ from uploaders import Courier, Result, Task, parse_uri
 OnRetry = Callable[[Task, str], None]
 
 _PROBE_SECONDS = 15
+_REFRESH_SECONDS = 10
+_REMOVAL_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -119,23 +121,38 @@ class Delivery:
         mirrored = self.run_uri and f"{self.run_uri}/{layout.SUMMARY}"
         return [uri for uri in (mirrored, self.destinations.summary) if uri]
 
-    def checkpoint_uri(self, name: str) -> str | None:
+    def note_checkpoint(self, name: str) -> str | None:
+        """Return the URI of that file's checkpoint, which is removed when the run has arrived."""
         name = layout.checkpoint_name(name)
         if self.run_uri:
-            return f"{self.run_uri}/{name}"
-        beside = self.destinations.summary
-        return beside and f"{beside.rpartition('/')[0]}/{self._folder.run_id}.{name}"
+            uri = f"{self.run_uri}/{name}"
+        elif beside := self.destinations.summary:
+            uri = f"{beside.rpartition('/')[0]}/{self._folder.run_id}.{name}"
+        else:
+            return None
+        self.checkpoints = self.checkpoints | {uri}  # Another thread may be reading the old set.
+        return uri
+
+    def checkpoint_tasks(self, documents: Mapping[str, bytes]) -> list[Task]:
+        """The tasks that store the documents, by their names, as checkpoints."""
+        uris = {name: self.note_checkpoint(name) for name in documents}
+        return [Task("put", uri, data=documents[name]) for name, uri in uris.items() if uri]
+
+    def summary_tasks(self, summary: Summary) -> list[Task]:
+        line = summary.to_json().encode()
+        return [Task("put", uri, data=line) for uri in self.summary_uris()]
 
     def probes(self) -> list[Task]:
         """A test of each place that we will write to."""
-        uris = [*self.summary_uris(), *map(vars(self.destinations).get, ("results", "metrics"))]
-        return [Task("probe", uri) for uri in (*uris, self.destinations.artifact) if uri]
+        places = self.destinations
+        uris = [*self.summary_uris(), places.results, places.metrics, places.artifact]
+        return [Task("probe", uri) for uri in uris if uri]
 
     def require_writable(self, upload_timeout: float, deadline: Deadline = no_deadline) -> None:
         """Try each place before anything starts. Raises Refusal."""
-        end = time.monotonic() + min(upload_timeout, _PROBE_SECONDS)
+        deadline = within(min(upload_timeout, _PROBE_SECONDS), deadline)
         with Courier() as courier:
-            errors = errors_in(courier.run(self.probes(), lambda: min(end, deadline())))
+            errors = errors_in(courier.run(self.probes(), deadline))
         if errors:
             causes = "; ".join(describe_failures(errors))
             raise Refusal(f"--require-upload: nothing was started. {causes}", UNDELIVERED)
@@ -216,38 +233,30 @@ class Delivery:
     def unscreened_uris(self) -> list[str]:
         return [uri for name, uri in self._uploads() if name in self.unscreened]
 
-    def send_summary(
-        self,
-        summary: Summary,
-        courier: Courier,
-        deadline: Deadline,
-        on_retry: OnRetry | None = None,
-    ) -> dict[str, str]:
-        """Send it last: its arrival tells the store's readers that the run is over."""
-        line = summary.to_json().encode()
-        uris = [uri for uri in self.summary_uris() if uri not in self._delivered]
-        self._without_verdict -= set(uris)
-        return self._send(
-            [Task("put", uri, data=line) for uri in uris], courier, deadline, on_retry
-        )
-
     def note_verdict(self) -> None:
         self._without_verdict = self._delivered.intersection(self.summary_uris())
 
-    def refresh_summary(self, summary: Summary, courier: Courier, deadline: Deadline) -> None:
-        """Try to put the verdict into a summary that has arrived. A failure leaves nothing owed.
-
-        A store may forbid overwriting, and its readers take the verdict from verdict.json.
-        """
-        line, uris, self._without_verdict = summary.to_json().encode(), self._without_verdict, set()
-        if uris:
-            courier.run([Task("put", uri, data=line) for uri in uris], deadline)
-
-    def remove_checkpoints(self, courier: Courier, deadline: Deadline) -> None:
-        """They go once the store has the whole record. Readers prefer that to any that stay."""
+    def finish(
+        self, summary: Summary, courier: Courier, deadline: Deadline, on_retry: OnRetry | None
+    ) -> dict[str, str]:
+        """Send the summary, whose arrival tells the store's readers that the run is over."""
+        tasks = self.summary_tasks(summary)
+        due = [task for task in tasks if task.uri not in self._delivered]
+        unjudged = [task for task in tasks if task.uri in self._without_verdict and task not in due]
+        self._without_verdict = set()
+        errors = self._send(due, courier, deadline, on_retry)
+        # A store may forbid overwriting, and its readers take the verdict from verdict.json.
+        # So a failure to add the verdict to a summary that has arrived leaves nothing owed.
+        if unjudged:
+            courier.run(unjudged, within(_REFRESH_SECONDS, deadline))
+        # Readers prefer the whole record to any checkpoints that stay.
         if self.checkpoints and not self.pending():
-            results = courier.run([Task("delete", uri) for uri in self.checkpoints], deadline)
+            removals = [Task("delete", uri) for uri in self.checkpoints]
+            results = courier.run(removals, within(_REMOVAL_SECONDS, deadline))
             self.checkpoints = set(errors_in(results))
+        with contextlib.suppress(OSError):  # At worst, `upload` sends the summary again.
+            self.save()
+        return errors
 
     def _send(
         self, tasks: list[Task], courier: Courier, deadline: Deadline, on_retry: OnRetry | None
@@ -300,6 +309,12 @@ class Delivery:
 def _entry(name: str) -> str:
     """The summary has no room for each file of an artifact."""
     return f"{layout.ARTIFACTS}/" if "/" in name else name
+
+
+def within(seconds: float, deadline: Deadline) -> Deadline:
+    """The deadline, or that many seconds from now if that is sooner."""
+    end = time.monotonic() + seconds
+    return lambda: min(end, deadline())
 
 
 def errors_in(results: list[Result]) -> dict[str, str]:

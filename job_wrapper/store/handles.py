@@ -16,30 +16,27 @@ from job_wrapper.record.run import RunRecord
 from job_wrapper.store.delivery import Delivery, Destinations, describe_failures, errors_in
 from job_wrapper.store.recorder import Recorder
 from job_wrapper.store.remote import RunStore
-from uploaders import Courier, Task, parse_uri
+from uploaders import Courier, parse_uri
 
 _HANDLE = layout.checkpoint_name(layout.STORED_JOB)
-_CHECKPOINTS = (layout.RUNNING, layout.checkpoint_name(layout.CONTEXT), _HANDLE)
 
 
 def send_handle(recorder: Recorder, job: JobRef, deadline: Deadline) -> list[str]:
     """Put the handle in the store, with the run's context. Return a sentence for each failure."""
-    contents = [
-        recorder.summary.to_json(),
-        json.dumps(recorder.folder.read_json(layout.CONTEXT)),
-        json.dumps(recorder.masker.mask_values(vars(job))),
-    ]
-    uris = note_stored_handle(recorder.delivery)
-    tasks = [Task("put", uri, data=text.encode()) for uri, text in zip(uris, contents, strict=True)]
+    documents = {
+        layout.RUNNING: recorder.summary.to_json().encode(),
+        layout.CONTEXT: json.dumps(recorder.folder.read_json(layout.CONTEXT)).encode(),
+        layout.STORED_JOB: json.dumps(recorder.masker.mask_values(vars(job))).encode(),
+    }
+    tasks = recorder.delivery.checkpoint_tasks(documents)
     with Courier() as courier:
         return describe_failures(errors_in(courier.run(tasks, deadline)))
 
 
-def note_stored_handle(delivery: Delivery) -> list[str]:
-    """Have what `send_handle` stores removed once the record is complete, and return its URIs."""
-    uris = [f"{delivery.run_uri}/{name}" for name in _CHECKPOINTS] if delivery.run_uri else []
-    delivery.checkpoints.update(uris)
-    return uris
+def note_stored_handle(delivery: Delivery) -> None:
+    """Have what `send_handle` stored removed once the record is complete."""
+    for name in (layout.RUNNING, layout.CONTEXT, layout.STORED_JOB):
+        delivery.note_checkpoint(name)
 
 
 def stored_handle(store: RunStore) -> JobRef | None:

@@ -33,7 +33,6 @@ if TYPE_CHECKING:  # Loading these would slow the start of every run.
     from job_wrapper.record.parts import JobRef, OutputList, StageRecord
     from job_wrapper.record.verdict import Verdict
 
-_REFRESH_SECONDS = 10
 _UNKNOWN_SECRETS = (
     "it may hold a secret of the run, which this shell cannot mask; "
     "run `job-wrapper upload` where the same secrets are set"
@@ -300,14 +299,7 @@ class Recorder:
             errors |= dict.fromkeys(self.delivery.unscreened_uris(), cause)
         before_summary()
         self.save_summary()
-        errors |= self.delivery.send_summary(self.summary, courier, lambda: deadline(0), on_retry)
-        briefly = time.monotonic() + _REFRESH_SECONDS
-        self.delivery.refresh_summary(self.summary, courier, lambda: min(briefly, deadline(0)))
-        soon = time.monotonic() + 2
-        self.delivery.remove_checkpoints(courier, lambda: min(soon, deadline(0)))
-        with contextlib.suppress(OSError):  # at worst, `upload` sends the summary again
-            self.delivery.save()
-        return errors
+        return errors | self.delivery.finish(self.summary, courier, lambda: deadline(0), on_retry)
 
     def _describe_run(self) -> None:
         summary, context, uri = self.summary, self._context, self.delivery.run_uri
