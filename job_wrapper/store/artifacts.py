@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from job_wrapper.deadline import Deadline
@@ -13,7 +13,7 @@ from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.layout import ARTIFACTS, HELD_BACK
 from job_wrapper.store.delivery import Delivery
 from job_wrapper.store.folder_walk import Omission, files_below
-from job_wrapper.store.workload_files import Stamp, artifact_files, stamp_of
+from job_wrapper.store.workload_files import Stamp, Stamps, artifact_files, stamp_of
 
 _CHANGED: Stamp = [0]  # matches no file
 
@@ -36,7 +36,7 @@ class ArtifactCopier:
         self._remarks: list[str] = []
         self._refusal: str | None = None
 
-    def take_new(self, source: Path, base: str, older: Mapping[Path, Stamp | None]) -> None:
+    def take_new(self, source: Path, base: str, older: Stamps) -> None:
         """Take the files below `source` that do not have the stamps that they had in `older`."""
         new_count = old_count = 0
         for path in artifact_files(source, self._folder, self._omit):
@@ -109,7 +109,7 @@ class ArtifactCopier:
     def _take(self, path: Path, name: str) -> None:
         safe_name = masked_path(name, self._masker)
         if safe_name != name:
-            safe_name = _first_free(safe_name, lambda each: os.path.lexists(self._folder / each))
+            safe_name = _first_free(safe_name, self._folder)
         try:
             was_masked = copy_masked(path, self._folder / safe_name, self._masker, self._deadline)
         except Unmaskable as why:
@@ -136,7 +136,7 @@ class ArtifactCopier:
             if self._masker.secrets:
                 self._delivery.unscreened.add(name)
 
-    def _leave_for_later(self, source: Path, base: str, older: Mapping[Path, Stamp | None]) -> None:
+    def _leave_for_later(self, source: Path, base: str, older: Stamps) -> None:
         self._refusal = "there was no time left"
         if self._can_be_noted(source):
             last_old_change = max((stamp[-1] for stamp in older.values() if stamp), default=0)
@@ -184,10 +184,10 @@ def _name_of(path: Path, source: Path, base: str) -> str:
     return base if path == source else f"{base}/{path.relative_to(source)}"
 
 
-def _first_free(name: str, is_taken: Callable[[str], bool]) -> str:
-    """Two names may differ only in their secrets."""
+def _first_free(name: str, folder: RunFolder) -> str:
+    """Number a masked name that is taken, since two names may differ only in their secrets."""
     candidate, number = name, 1
-    while is_taken(candidate):
+    while os.path.lexists(folder / candidate):
         number += 1
         candidate = f"{name}.{number}"
     return candidate

@@ -24,7 +24,7 @@ from job_wrapper.record.summary import Outcome, Summary, fit_name, timestamp
 from job_wrapper.store import old_outputs, secrets_check
 from job_wrapper.store.artifacts import ArtifactCopier
 from job_wrapper.store.delivery import Delivery, Destinations, OnRetry
-from job_wrapper.store.workload_files import ResultsFile, Stamps, artifact_name
+from job_wrapper.store.workload_files import ResultsFile, Stamps
 from uploaders import Courier
 
 if TYPE_CHECKING:  # Loading these would slow the start of every run.
@@ -216,18 +216,18 @@ class Recorder:
 
     def collect_results_files(self, files: Mapping[str, Path], deadline: Deadline) -> list[str]:
         """Keep the files that --results named. Return a sentence for each that is missing."""
-        copier, gaps = self._copier(deadline), []
-        for name, path in files.items():
-            copier.take_new(path, f"{layout.RESULTS_FILES}/{name}", {})
-            shown = masked_path(name, self.masker)
-            if not (copy := self.folder / layout.RESULTS_FILES / shown).is_file():
-                gaps.append(f"{shown} is not read, because the record has no copy of it.")
-            elif copier.taken[-1:] != [path]:
-                # Masking it as plain text may have broken its JSON, or made two names one.
-                with self._reporting(f"mask {shown}"):
-                    if (file := ResultsFile(path, self.masker)).is_small and file.is_json:
-                        replace_file(copy, file.read()[0])
-        self._report(copier)
+        gaps = []
+        with self._copying(deadline) as copier:
+            for name, path in files.items():
+                copier.take_new(path, f"{layout.RESULTS_FILES}/{name}", {})
+                shown = masked_path(name, self.masker)
+                if not (copy := self.folder / layout.RESULTS_FILES / shown).is_file():
+                    gaps.append(f"{shown} is not read, because the record has no copy of it.")
+                elif copier.taken[-1:] != [path]:
+                    # Masking it as plain text may have broken its JSON, or made two names one.
+                    with self._reporting(f"mask {shown}"):
+                        if (file := ResultsFile(path, self.masker)).is_small and file.is_json:
+                            replace_file(copy, file.read()[0])
         return gaps
 
     def mask_document(self, name: str, deadline: Deadline = no_deadline) -> bool:
@@ -242,15 +242,14 @@ class Recorder:
 
     def collect_artifact(self, source: Path, deadline: Deadline, older: Stamps) -> None:
         """Copy the files whose stamps are not among those from before the run."""
-        copier = self._copier(deadline)
-        copier.take_new(source, artifact_name(source), older)
-        self._report(copier)
+        name = Path(os.path.abspath(source)).name or "root"
+        with self._copying(deadline) as copier:
+            copier.take_new(source, f"{layout.ARTIFACTS}/{name}", older)
 
     def collect_output(self, path: str, deadline: Deadline, older: Stamps) -> ArtifactCopier:
         """Copy one of a stage's outputs in the same way. The copier tells what became of it."""
-        copier = self._copier(deadline)
-        copier.take_new(Path(path), f"{layout.STAGE_OUTPUTS}/{path}", older)
-        self._report(copier)
+        with self._copying(deadline) as copier:
+            copier.take_new(Path(path), f"{layout.STAGE_OUTPUTS}/{path}", older)
         return copier
 
     def put_back_outputs(self, journal: Journal, deadline: Deadline) -> None:
@@ -262,10 +261,8 @@ class Recorder:
 
     def screen_artifacts(self) -> None:
         """Search the artifacts that a platform gathered, which no wrapper has seen."""
-        copier = self._copier(no_deadline)
-        with self._reporting("search the artifacts for secrets"):
+        with self._copying() as copier, self._reporting("search the artifacts for secrets"):
             copier.screen_copies()
-        self._report(copier)
 
     def keep_output_file(self, source: Path) -> Path:
         """Copy ./output.json before it is replaced. Return where the copy is, if it was made."""
@@ -335,18 +332,18 @@ class Recorder:
         for name in delivery.unscreened.intersection(layout.DOCUMENTS):
             if not (self.folder / name).exists() or self.mask_document(name, deadline):
                 delivery.unscreened.remove(name)
-        copier = self._copier(deadline)
-        if not self.has_run_secrets:  # a cancelled wrapper has no time for a long list
-            copier.list_folders()
-        copier.screen_uncopied()
-        self._report(copier)
+        with self._copying(deadline) as copier:
+            if not self.has_run_secrets:  # A cancelled wrapper has no time for a long list.
+                copier.list_folders()
+            copier.screen_uncopied()
         self._drop_secrets_check()
         return True
 
-    def _copier(self, deadline: Deadline) -> ArtifactCopier:
-        return ArtifactCopier(self.folder, self.delivery, self.masker, deadline)
-
-    def _report(self, copier: ArtifactCopier) -> None:
+    @contextlib.contextmanager
+    def _copying(self, deadline: Deadline = no_deadline) -> Iterator[ArtifactCopier]:
+        """Yield a copier, and then put on record what it has masked or left out."""
+        copier = ArtifactCopier(self.folder, self.delivery, self.masker, deadline)
+        yield copier
         for warning in copier.warnings():
             self.warn(warning)
         if copier.lost:

@@ -102,10 +102,6 @@ def _is_json(content: bytes) -> bool:
     return True
 
 
-def artifact_name(source: Path) -> str:
-    return f"{ARTIFACTS}/{Path(os.path.abspath(source)).name or 'root'}"
-
-
 def artifact_files(
     source: Path, folder: RunFolder, on_omission: Callable[[Omission], object] = lambda _: None
 ) -> Iterator[Path]:
