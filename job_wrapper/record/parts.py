@@ -27,9 +27,6 @@ class StageRecord:
     reused_from: str | None = None
     reason: str = ""
 
-    def as_json(self) -> dict[str, Any]:
-        return vars(self) | {"state": self.state.value}
-
 
 @dataclass(frozen=True)
 class Process:

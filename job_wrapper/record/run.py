@@ -66,7 +66,7 @@ class RunRecord:
 
     @cached_property
     def provenance(self) -> Provenance | None:
-        """None for a run that was made on this machine."""
+        """Where the run came from, or None if it was made on this machine."""
         note = self._read(layout.PROVENANCE)
         if note is None and isinstance(self._stored_context, dict):
             note = self._stored_context.get("ingested")  # where formats 1 and 2 keep it
@@ -95,19 +95,19 @@ class RunRecord:
 
     @cached_property
     def cases(self) -> list[Case]:
-        return self._check(layout.CASES, list[Case], self._read(layout.CASES)) or []
+        return self._load(layout.CASES, list[Case]) or []
 
     @cached_property
     def stages(self) -> list[StageRecord]:
-        return self._check(layout.STAGES, list[StageRecord], self._read(layout.STAGES)) or []
+        return self._load(layout.STAGES, list[StageRecord]) or []
 
     @cached_property
     def paired(self) -> PairedResult | None:
-        return self._check(layout.PAIRED, PairedResult, self._read(layout.PAIRED))
+        return self._load(layout.PAIRED, PairedResult)
 
     @cached_property
     def snapshot(self) -> Snapshot | None:
-        return self._check(layout.SNAPSHOT, Snapshot, self._read(layout.SNAPSHOT))
+        return self._load(layout.SNAPSHOT, Snapshot)
 
     @cached_property
     def outputs(self) -> OutputList | None:
@@ -120,9 +120,8 @@ class RunRecord:
         return self.samples_of(None)
 
     def samples_of(self, metrics: Container[str] | None) -> list[Samples]:
-        """None stands for all. Reading their numbers is most of the work."""
-        kind = dict[str, list[dict[str, Any]] | None]
-        stored = self._check(layout.METRICS, kind, self._read(layout.METRICS)) or {}
+        """The samples of those metrics, or of all. Asking for fewer spares reading the rest."""
+        stored = self._load(layout.METRICS, dict[str, list[dict[str, Any]] | None]) or {}
         wanted = (key for key in stored if metrics is None or key in metrics)
         found = (_samples(key, each) for key in wanted for each in stored[key] or ())
         return [each for each in found if each.points]
@@ -131,7 +130,7 @@ class RunRecord:
     def measured(self) -> Measured:
         """What the workload reported. A record that stores none gets it from its other parts."""
         faults = len(self.faults)
-        stored = self._check(layout.MEASURED, Measured, self._read(layout.MEASURED))
+        stored = self._load(layout.MEASURED, Measured)
         is_damaged = len(self.faults) > faults
         if stored and not is_damaged:
             return stored
@@ -166,7 +165,7 @@ class RunRecord:
     @property
     def is_smoke(self) -> bool:
         said_by_ray = isinstance(self.results, dict) and self.results.get("smoke_test") is True
-        return said_by_ray or bool(self.context.test and self.context.test.is_smoke)
+        return said_by_ray or self._test.is_smoke
 
     @property
     def can_be_rerun(self) -> bool:
@@ -248,8 +247,11 @@ class RunRecord:
             self.faults.append(f"{name} cannot be read as JSON, so it is left out")
         return value
 
+    def _load(self, name: str, kind: type[Part]) -> Part | None:
+        return self._check(name, kind, self._read(name))
+
     def _check(self, name: str, kind: type[Part], value: Any) -> Part | None:
-        """One key or item of the wrong type does not take the others with it."""
+        """The value as that type, less each key or item that does not fit it."""
         while value is not None:
             try:
                 part: Part = _adapter(kind).validate_python(value)
@@ -281,7 +283,7 @@ def _upgraded(context: Any) -> Any:
 
 
 def _without(misfits: set[int | str], value: Any) -> Any:
-    """None if there is nothing to take out, as when a key that is needed is missing."""
+    """The value less those keys or items. None if it has none, as when a key is missing."""
     if isinstance(value, dict) and misfits & value.keys():
         return {key: item for key, item in value.items() if key not in misfits}
     if isinstance(value, list) and misfits:

@@ -113,10 +113,9 @@ class Recorder:
         self._save_json(layout.CASES, [case.as_json() for case in cases])
 
     def save_stages(self, stages: "Iterable[StageRecord]") -> None:
-        rows = [each.as_json() | {"reason": self.masker.mask_text(each.reason)} for each in stages]
-        self._save_json(
-            layout.STAGES, [row | {"name": self.masker.mask_name(row["name"])} for row in rows]
-        )
+        mask_name, mask_text = self.masker.mask_name, self.masker.mask_text
+        masked = (replace(s, name=mask_name(s.name), reason=mask_text(s.reason)) for s in stages)
+        self._save_json(layout.STAGES, [vars(stage) for stage in masked])
         self.delivery.note_change(layout.STAGES)
 
     def save_metrics(self, metrics: Metrics) -> bytes:
