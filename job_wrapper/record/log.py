@@ -137,20 +137,12 @@ def join_log(folder: RunFolder) -> None:
         head_size = head.stat().st_size
         try:
             with head.open("ab") as file:
-                for chunk in _tail_after(parts, head_size):
-                    file.write(chunk)
+                file.writelines(LogReader(folder, head_size).read())
         except OSError:
             os.truncate(head, head_size)
             raise
         for _, part in parts:
             part.unlink()
-
-
-def _tail_after(parts: list[tuple[int, Path]], head_size: int) -> Iterator[bytes]:
-    if (gap := parts[0][0] - head_size) > 0:
-        yield omission(gap, "the log passed its cap")
-    for _, part in parts:
-        yield from chunks_of(part)
 
 
 def set_aside(folder: RunFolder) -> None:
