@@ -30,16 +30,20 @@ class RunFile:
 
 
 def local_files(folder: RunFolder) -> Iterator[RunFile]:
-    """The record's own files come first. The folder is read only as far as the caller goes."""
+    """A run's files, with its artifacts last. The folder is read only as far as the caller goes."""
     unmasked = _unmasked(folder)
-    for name, entry in _walk(str(folder.path), ""):
-        if _is_shared(name) and not name.startswith(unmasked):
-            with contextlib.suppress(OSError):
-                yield RunFile(name, entry.stat(follow_symlinks=False).st_size)
+    for parent, folders, files in os.walk(folder.path):
+        prefix = f"{parent}/".removeprefix(f"{folder.path}/")
+        folders[:] = sorted(each for each in folders if prefix or each == layout.ARTIFACTS)
+        for name in sorted(prefix + file for file in files):
+            if _is_shared(name) and not name.startswith(unmasked):
+                with contextlib.suppress(OSError):
+                    if stat.S_ISREG((status := os.lstat(folder / name)).st_mode):
+                        yield RunFile(name, status.st_size)
 
 
 def open_local(folder: RunFolder, name: str) -> IO[bytes] | None:
-    """None unless `local_files` would list it."""
+    """Open one of a run's files, or return None unless `local_files` would list it."""
     if not _is_shared(name) or name.startswith(_unmasked(folder)):
         return None
     with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as opened:
@@ -69,14 +73,14 @@ def is_finished(stored: Files) -> bool:
 
 
 def stored_files(store: RunStore, stored: Files) -> list[RunFile]:
-    """Those of `list_stored` that may be handed out."""
+    """The files among those of `list_stored` that may be handed out."""
     if store.root.scheme == "file":
         return list(local_files(RunFolder(Path(store.root.key))))
     return sorted(map(RunFile, filter(_is_shared, stored)), key=lambda f: (f.is_artifact, f.name))
 
 
 def open_stored(store: RunStore, name: str, near: Path) -> IO[bytes] | None:
-    """None unless `stored_files` would list it. A copy is made in `near`. Raises Refusal."""
+    """Open a copy, made in `near`, of a file that `stored_files` would list. Raises Refusal."""
     if store.root.scheme == "file":
         return open_local(RunFolder(Path(store.root.key)), name)
     with tempfile.TemporaryDirectory(prefix=".fetch-", dir=near) as scratch:
@@ -98,15 +102,3 @@ def _unmasked(folder: RunFolder) -> tuple[str, ...]:
         if not folder.is_under_way:
             return tuple(Delivery.load(folder, folder.summary()).unscreened)
     return ("",)
-
-
-def _walk(path: str, prefix: str) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    try:
-        with os.scandir(path) as listing:
-            entries = sorted(listing, key=lambda entry: entry.name)
-    except OSError:
-        return
-    yield from ((prefix + e.name, e) for e in entries if e.is_file(follow_symlinks=False))
-    for entry in entries:
-        if entry.is_dir(follow_symlinks=False) and (prefix or entry.name == layout.ARTIFACTS):
-            yield from _walk(entry.path, f"{prefix}{entry.name}/")
