@@ -200,7 +200,7 @@ class RunFolder:
         self.create()
         if original or results is not None or cases is not None:
             (self / layout.MEASURED).unlink(missing_ok=True)  # A poorer source gave these.
-        for name in layout.DOCUMENTS if original else ():
+        for name in layout.DOCUMENTS:
             if original and (original / name).is_file():
                 replace_file(self / name, chunks_of(original / name))
         if log:
@@ -230,9 +230,8 @@ class RunFolder:
 
     def mark_complete(self) -> None:
         """The outcome is saved at once and the other files later; RUNNING stays until they are."""
-        (self / layout.RUNNING).unlink(missing_ok=True)
-        (self / layout.CANCEL_PIPE).unlink(missing_ok=True)
-        (self / layout.JOURNAL).unlink(missing_ok=True)
+        for name in (layout.RUNNING, layout.CANCEL_PIPE, layout.JOURNAL):
+            (self / name).unlink(missing_ok=True)
 
     def read_json(self, name: str) -> Any:
         """For `record` and `store` only. A missing or broken file reads as None, as does NaN."""

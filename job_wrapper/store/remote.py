@@ -177,9 +177,9 @@ class RunStore:
         ValueError if it cannot use it either.
         """
         runs = _finished_runs(listing)
-        lacking = [run for run in runs if _lacks(folder_of(_last(run.key), state), listing[run])]
+        lacking = {run: files for run, files in runs.items() if _lacks(state, run, files)}
         self.transfers.known += len(runs) - len(lacking)
-        for folder, run in self.download_records({run: listing[run] for run in lacking}, state):
+        for folder, run in self.download_records(lacking, state):
             try:
                 try:
                     copy = _checked(folder)
@@ -197,8 +197,7 @@ class RunStore:
 
     def finished_records(self) -> Iterator[RunRecord]:
         """A temporary copy of each finished run under this URI, newest first. None is kept."""
-        listing = self.list_folders([self.root])
-        runs = {run: listing[run] for run in _finished_runs(listing)}
+        runs = _finished_runs(self.list_folders([self.root]))
         for folder, run in self.download_records(runs, Path(tempfile.gettempdir())):
             try:
                 yield _checked(folder)
@@ -331,26 +330,27 @@ def _was_made_here(folder: RunFolder) -> bool:
     return (folder / layout.DELIVERY).exists() or folder.is_under_way
 
 
-def _lacks(folder: RunFolder, stored: Files) -> bool:
-    """A verdict arrives after its summary, so a run that we hold may have grown."""
-    held: set[str] = set()
+def _lacks(state: Path, run: Location, stored: Files) -> bool:
+    """Whether the store has more of the run than we do, as when its verdict came late."""
+    folder = folder_of(_run_id(run), state)
+    missing = stored.keys() & {layout.SUMMARY, *layout.RECORD}
     with contextlib.suppress(OSError):
-        held.update(os.listdir(folder.path))
-    return bool(stored.keys() & {layout.SUMMARY, *layout.RECORD} - held) and not _was_made_here(
-        folder
-    )
+        missing.difference_update(os.listdir(folder.path))
+    return bool(missing) and not _was_made_here(folder)
 
 
-def _finished_runs(listing: Listing) -> list[Location]:
-    """Newest first, so that a copy that is cut short has brought what matters most."""
-    runs = {folder.key: folder for folder, files in listing.items() if layout.SUMMARY in files}
+def _finished_runs(listing: Listing) -> Listing:
+    """The finished runs, newest first, so that a copy that is cut short has what matters most."""
+    runs = [folder for folder, files in listing.items() if layout.SUMMARY in files]
+    keys = {run.key for run in runs}
 
-    def is_an_artifact(key: str) -> bool:
-        owner, below, _ = f"{key}/".partition(f"/{layout.ARTIFACTS}/")
-        return bool(below) and owner in runs
+    def is_an_artifact(folder: Location) -> bool:
+        owner, below, _ = f"{folder.key}/".partition(f"/{layout.ARTIFACTS}/")
+        return bool(below) and owner in keys
 
-    return [runs[key] for key in sorted(runs, key=_last, reverse=True) if not is_an_artifact(key)]
+    runs.sort(key=_run_id, reverse=True)
+    return {run: listing[run] for run in runs if not is_an_artifact(run)}
 
 
-def _last(key: str) -> str:
-    return key.rpartition("/")[2]
+def _run_id(run: Location) -> str:
+    return run.key.rpartition("/")[2]
