@@ -93,7 +93,11 @@ class Summary:
     @classmethod
     def from_json(cls, text: str | bytes) -> "Summary":
         """Raises ValueError if the text is not a summary that this version can read."""
-        return cls.from_values(json.loads(text, parse_constant=lambda _: None))
+        try:
+            stored = json.loads(text, parse_constant=lambda _: None)
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
+        return cls.from_values(stored)
 
     @classmethod
     def from_values(cls, stored: Any) -> "Summary":
