@@ -26,7 +26,7 @@ def _record_as_lost(folder: RunFolder) -> Summary:
     recorder = Recorder.reopen(folder, Masker.for_environment())
     summary = recorder.summary
     if summary.outcome is None:
-        last_sign = max(path.stat().st_mtime for path in folder.path.iterdir())
+        last_sign = max(path.lstat().st_mtime for path in folder.path.iterdir())
         summary.outcome, summary.total_time_taken = Outcome.LOST, None
         summary.reason = (
             "The wrapper vanished without a word, as when its machine or container is killed; "
