@@ -61,7 +61,8 @@ def test_a_run_opens_from_its_folder_and_from_a_store(shell, run):
 
 @pytest.mark.usefixtures("state")
 def test_what_was_undelivered_can_still_be_sent(shell):
-    assert UNSENT in shell("prune", "--older-than", "0", "--dry-run").stdout.partition("Kept")[2]
+    pruned = shell("prune", "--older-than", "0", "--dry-run", "--json").objects
+    assert [each["run_id"] for each in pruned if each["kept"]] == [UNSENT]
     assert shell("upload", UNSENT, "--to", f"file://{shell.root}/store").code == 0
     assert "late" in (shell.root / f"store/unsent/{UNSENT}/log.txt").read_text()
 
@@ -69,10 +70,10 @@ def test_what_was_undelivered_can_still_be_sent(shell):
 @pytest.mark.usefixtures("state")
 def test_the_index_says_what_a_rebuilt_one_says(shell):
     restore_times(shell.home)
-    from_the_old_index = shell("history", "reads", "--json")
+    from_the_old_index = shell("history", "reads", "--json").objects
     (shell.home / "index.sqlite").unlink()
-    assert TIMED_OUT in from_the_old_index.stdout
-    assert from_the_old_index.objects == shell("history", "reads", "--json").objects
+    assert TIMED_OUT in [each["run_id"] for each in from_the_old_index]
+    assert from_the_old_index == shell("history", "reads", "--json").objects
 
 
 def test_the_second_index_and_a_cancelled_commands_agenda_open(shell):
