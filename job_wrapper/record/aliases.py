@@ -9,7 +9,7 @@ _ROUNDS = 100_000
 
 @functools.cache
 def alias_of(secret: bytes) -> str:
-    """The same on every machine, so it can have no key. It is slow, to make guessing costly.
+    """An alias is the same on every machine, so its hash has no key, and is slow to deter guesses.
 
     Stored names hold aliases, so a change here would break their history in two.
     """

@@ -80,12 +80,12 @@ class RunFolder:
 
     @property
     def is_run(self) -> bool:
-        """A folder without any summary is half made or half deleted."""
+        """Whether it has a summary. A folder without one is half made or half deleted."""
         return os.path.isdir(self.path) and (self.is_under_way or self.is_finished)
 
     @property
     def holds_a_record(self) -> bool:
-        """A working directory has an output.json too, but none of the other files."""
+        """Whether it has more than a summary, which a working directory may have too."""
         return self.is_run and any((self / name).exists() for name in layout.DOCUMENTS)
 
     @property
@@ -107,7 +107,7 @@ class RunFolder:
         return (self / layout.CANCEL_MARK).exists()
 
     def note_cancel_request(self) -> None:
-        """The run's orchestrator will then not retry it."""
+        """Mark the run as cancelled, so that its orchestrator does not retry it."""
         with contextlib.suppress(OSError):
             (self / layout.CANCEL_MARK).touch()
 
@@ -151,7 +151,7 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
 
     def delete(self) -> None:
-        """It is hidden first, so that an interrupted delete leaves no half of a run on record."""
+        """The folder is hidden first, so that an interruption leaves no half of a run on record."""
         shutil.rmtree(self.path.rename(self.path.with_name(_DELETING + self.run_id)))
 
     def export(self, target: Path) -> None:
@@ -234,7 +234,7 @@ class RunFolder:
             (self / name).unlink(missing_ok=True)
 
     def read_json(self, name: str) -> Any:
-        """For `record` and `store` only. A missing or broken file reads as None, as does NaN."""
+        """A missing or broken file reads as None, as does NaN. Only `record` and `store` ask."""
         try:
             return json.loads((self / name).read_bytes(), parse_constant=finite, parse_float=finite)
         except (OSError, ValueError, RecursionError):
@@ -297,7 +297,7 @@ class RunFolder:
 
 
 def with_stage_runs(folder: RunFolder) -> list[RunFolder]:
-    """Each run comes after its stages, since its summary says whether they have arrived."""
+    """The run after its stages' runs, since its summary says whether they have arrived."""
     stages = folder.stage_runs().values()
     return [*(each for run in stages for each in with_stage_runs(run)), folder]
 

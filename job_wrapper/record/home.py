@@ -72,7 +72,7 @@ def _make_private(folder: Path) -> None:
 
 
 def new_run_id() -> str:
-    """Sorts by time, and is legal in a Kubernetes or SageMaker name."""
+    """An id that sorts by time, and is legal in a Kubernetes or SageMaker name."""
     now = time.time()
     second = time.strftime("%Y%m%d-%H%M%S", time.gmtime(now))
     return f"{second}-{int(now % 1 * 1000):03d}-{os.urandom(3).hex()}"

@@ -48,13 +48,13 @@ def checkpoint_name(name: str) -> str:
 
 
 def is_artifact(name: str) -> bool:
-    """False for a name that would lead out of the folder."""
+    """Whether the name is below the artifacts folder, and does not lead out of it."""
     first, *rest = name.split("/")
     return first == ARTIFACTS and bool(rest) and not {"", ".", ".."} & set(rest)
 
 
 def is_users_artifact(name: str) -> bool:
-    """False for the files that we keep among the artifacts for reasons of our own."""
+    """Whether the user asked for this artifact. We keep some files of our own among them."""
     return "/" in name and name != OUTPUT_FILE_COPY and not name.startswith(f"{RESULTS_FILES}/")
 
 

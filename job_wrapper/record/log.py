@@ -25,7 +25,7 @@ def omission(size: int, why: str) -> bytes:
 
 
 class LogWriter:
-    """Writing never raises: what the disk refuses is counted in `refused`."""
+    """Saves a log within its cap. It never raises, and counts what the disk has `refused`."""
 
     def __init__(self, folder: RunFolder, cap: int) -> None:
         self._folder = folder

@@ -25,7 +25,7 @@ class Progress:
     hardware: dict[str, Any] | None = None  # that part of the context; in the first report only
 
     def to_line(self, run_id: str, at_line_start: bool) -> bytes:
-        """It may stand in the middle of one of the workload's lines, and then it says so."""
+        """A report may stand in the middle of one of the workload's lines, and then says so."""
         content = base64.b64encode(json.dumps(vars(self)).encode()).decode()
         place = "" if at_line_start else _IN_A_LINE
         return f"{_START.format(run_id)}{place}|{content}| ###\n".encode()

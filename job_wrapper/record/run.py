@@ -169,7 +169,7 @@ class RunRecord:
 
     @property
     def can_be_rerun(self) -> bool:
-        """A command that was read from a log is no recipe: its quoting and its limits are lost."""
+        """A command that was read from a log cannot, since its quoting and its limits are lost."""
         is_whole = not self.provenance or self.provenance.is_whole_record
         return bool((self.context.test or self.context.command) and is_whole)
 
@@ -292,7 +292,7 @@ def _without(misfits: set[int | str], value: Any) -> Any:
 
 
 def _samples(metric: str, series: dict[str, Any]) -> Samples:
-    """From Prometheus's form: labels, and pairs of a time and a number written as text."""
+    """Read a series in Prometheus's form: labels, and pairs of a time and a number as text."""
     labels, values = series.get("metric"), series.get("values")
     instance = labels.get("instance") if isinstance(labels, dict) else None
     pairs = values if isinstance(values, list) else ()

@@ -55,7 +55,7 @@ class Verdict:
         }
 
     def reworded(self, change: Callable[[str], str]) -> "Verdict":
-        """With each of its sentences changed, as to mask it or to name a stage in it."""
+        """The verdict with each sentence changed, as to mask it or to name a stage in it."""
         violations = [replace(each, message=change(each.message)) for each in self.violations]
         return replace(self, reason=change(self.reason), violations=violations)
 

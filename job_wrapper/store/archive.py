@@ -9,6 +9,8 @@ from pathlib import Path
 from job_wrapper.record import layout
 from job_wrapper.record.folder import RunFolder
 
+_CHUNK_BYTES = 1 << 18
+
 
 def unpack(archive: Path, into: RunFolder, most_bytes_a_file: int) -> None:
     """Take each file that the folder lacks. Raises ValueError, or FileNotFoundError."""
@@ -30,11 +32,8 @@ def unpack(archive: Path, into: RunFolder, most_bytes_a_file: int) -> None:
 
 
 def _belongs(name: str) -> bool:
-    """Only the runner gives a verdict."""
+    """Whether a job may return that file. Only the runner gives a verdict."""
     return layout.belongs_in_record(name) and name != layout.VERDICT
-
-
-_CHUNK_BYTES = 1 << 18
 
 
 def pack(folder: RunFolder, limit: int, most_unzipped: int) -> tuple[bytes, list[str]]:

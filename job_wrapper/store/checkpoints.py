@@ -36,13 +36,13 @@ class Checkpoint:
     def start_sending(
         self, summary: Summary, courier: Courier, on_done: Callable[[list[Result]], None]
     ) -> None:
-        """Send it in the background, as a run that is under way."""
+        """Send the documents in the background, as a run that is under way."""
         running = {layout.RUNNING: replace(summary, outcome=None).to_json().encode()}
         if tasks := self._delivery.checkpoint_tasks(self._documents | running):
             courier.start(tasks, on_done)
 
     def send_as_final(self, summary: Summary, courier: Courier, deadline: Deadline) -> None:
-        """Send it with a cancel's outcome, before a long grace period in which we may be killed.
+        """Send the documents and a cancel's outcome, since we may be killed in a long grace period.
 
         Nothing counts as delivered, so the final record replaces all of it.
         """

@@ -48,6 +48,8 @@ class Upload(NamedTuple):
 
 
 class Delivery:
+    """The account of one run's uploads."""
+
     def __init__(self, folder: RunFolder, name: str, destinations: Destinations) -> None:
         self._folder, self._name = folder, name
         self.destinations = destinations
@@ -307,7 +309,7 @@ class Delivery:
 
 
 def _entry(name: str) -> str:
-    """The summary has no room for each file of an artifact."""
+    """A file's entry in `undelivered`, which has no room for each file of an artifact."""
     return f"{layout.ARTIFACTS}/" if "/" in name else name
 
 

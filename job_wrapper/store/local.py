@@ -19,7 +19,7 @@ Around = Callable[[RunRecord], contextlib.AbstractContextManager[None]]
 
 
 def find_local(reference: str) -> RunFolder:
-    """`reference` is an id, a unique start of one, or `last`."""
+    """Find a run by its id, by a unique start of that, or as `last`."""
     folders = run_folders()
     if reference == "last":
         # A stage, or a triggered test, is newer than the run that it is part of.
@@ -48,7 +48,7 @@ def load(folder: RunFolder) -> RunRecord:
 def load_each(
     folders: Iterable[RunFolder], on_fault: Callable[[str], object]
 ) -> Iterator[RunRecord]:
-    """A run that is damaged does not hide the others."""
+    """Load each run that can be read, so that a damaged one does not hide the others."""
     for folder in folders:
         try:
             yield load(folder)
@@ -108,7 +108,7 @@ def fetch(reference: str, to: Path | None, warn: Callable[[str], object]) -> tup
 
 
 def prunable(*, ingested: bool, on_fault: Callable[[str], object]) -> list[RunRecord]:
-    """Oldest first. Old history was ingested to be kept, and no store can give it back."""
+    """The runs that may go, oldest first. No store could give back what was ingested from files."""
     records = load_each(run_folders(), on_fault)
     return [r for r in records if ingested or not r.provenance or r.provenance.is_whole_record]
 
@@ -116,7 +116,7 @@ def prunable(*, ingested: bool, on_fault: Callable[[str], object]) -> list[RunRe
 def prune(
     records: list[RunRecord], age: float, newest_kept: int, around: Around, *, dry_run: bool
 ) -> Iterator[tuple[RunRecord, str | None]]:
-    """Delete those that are old enough. Yield each with the reason if it had to be kept.
+    """Delete the runs that are old enough. Yield each with the reason if it had to be kept.
 
     Each deletion takes place within `around(record)`.
     """

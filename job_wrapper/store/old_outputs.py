@@ -25,7 +25,7 @@ def shelf_of(folder: RunFolder) -> Path:
 
 
 def set_aside(output: str, staying: Collection[Path], folder: RunFolder) -> None:
-    """A file that cannot be moved stays, and its stamp then tells whether it was written."""
+    """Shelve an output's files. If one cannot be moved, its stamp tells whether it is rewritten."""
     for file in _entries(Path(output)):
         if file in staying:
             continue
@@ -46,7 +46,7 @@ def waiting(folder: RunFolder) -> Iterator[Path]:
 
 
 def put_back(working_dir: Path, folder: RunFolder, deadline: Deadline) -> Path | None:
-    """Return the folder that keeps those that have been replaced, if there are any."""
+    """Restore the old outputs. If some were replaced, return the folder that keeps them."""
     kept, nearby = shelf_of(folder) / folder.run_id, working_dir / NEARBY / folder.run_id
     for shelf in (kept, nearby):
         for file in _entries(shelf):

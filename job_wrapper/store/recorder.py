@@ -68,7 +68,7 @@ class Recorder:
 
     @property
     def test(self) -> RecordedTest:
-        """For a plain `run`, a test that declares and limits nothing."""
+        """The run's test. A plain `run` gets one that declares and limits nothing."""
         return (self._context and self._context.test) or RecordedTest()
 
     def warn(self, text: str) -> None:
@@ -119,7 +119,7 @@ class Recorder:
         self.delivery.note_change(layout.STAGES)
 
     def save_metrics(self, metrics: Metrics) -> bytes:
-        """Return what was saved, since the workload may write over the file."""
+        """Save the samples and return them, since the workload may write over the file."""
         self.summary.collected_metrics = has_numbers(metrics)
         self._save(layout.METRICS, content := self.masker.mask_json(to_json_bytes(metrics)))
         return content
@@ -142,11 +142,11 @@ class Recorder:
         self._save_json(layout.REMOTE_JOB, vars(job))
 
     def interrupt_cases(self) -> None:
-        """The run is over, so a case that is still open will never report."""
+        """Close the cases that are still open, since the run is over and they will never report."""
         self._save_json(layout.CASES, self.folder.cases_at_the_end())
 
     def interrupt_stages(self) -> None:
-        """The test's runner is gone, so no stage will end or begin."""
+        """Close the open stages, since the test's runner is gone and none will end or begin."""
         if rows := self.folder.read_rows(layout.STAGES):
             ended = {"running": "lost", "pending": "skipped"}
             rows = [row | {"state": ended.get(row["state"], row["state"])} for row in rows]
@@ -165,7 +165,7 @@ class Recorder:
                 self.announce(f"Could not save the record in {self.folder.path}: {error.strerror}")
 
     def complete(self) -> None:
-        """Every file that the run will have is in the folder, or has been refused by the disk."""
+        """Close the record. Each of the run's files is in the folder, or the disk refused it."""
         for name, content in list(self.delivery.unsaved.items()):
             self._save(name, content)
         if refused := ", ".join(self.delivery.unsaved):

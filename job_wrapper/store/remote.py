@@ -36,7 +36,6 @@ Listing = dict[Location, Files]  # by folder
 class Parts(Flag):
     """What to download of a run, besides its summary."""
 
-    NONE = 0
     RECORD = auto()  # context, verdict, results, cases and stages
     TELEMETRY = auto()  # samples and the snapshot
     LOG = auto()
@@ -71,7 +70,7 @@ def is_uri(reference: str) -> bool:
 
 
 class RunStore:
-    """Use it in a `with` block. All that it does shares `seconds`.
+    """A store, to use in a `with` block. All that it does shares `seconds`.
 
     What it does for one run raises Refusal. What it does for many goes on past a failure, and
     notes that in `transfers`, unless it was opened `for_history`.
@@ -101,7 +100,7 @@ class RunStore:
     def for_history(
         cls, uri: str, courier: Courier | None = None, deadline: Deadline = no_deadline
     ) -> "RunStore":
-        """It waits for as long as the store answers, and any failure raises Refusal.
+        """Open a store that is waited for as long as it answers. Any failure raises Refusal.
 
         An object that has vanished since it was listed is no failure, and is left out.
         """
@@ -133,7 +132,7 @@ class RunStore:
         is_deep = Parts.ARTIFACTS in parts or any("/" in name for name in wanted)
         soon = min(self._end, time.monotonic() + _LISTING_SECONDS)
         task = Task("list" if is_deep else "browse", self.root)
-        (listing,) = _sure(self._courier.run([task], lambda: soon))
+        (listing,) = _or_refuse(self._courier.run([task], lambda: soon))
         if not {layout.SUMMARY, layout.RUNNING} & listing.modified.keys():
             raise Refusal(f"there is no run at {self.root}; a run's URI is UPLOAD_URI/NAME/RUN_ID")
         with tempfile.TemporaryDirectory(prefix=".fetch-", dir=near) as scratch:
@@ -142,7 +141,7 @@ class RunStore:
                 for name, stored in _files_of_run(listing.modified).items()
                 if name in wanted or (Parts.ARTIFACTS in parts and layout.is_artifact(name))
             ]
-            _sure(self._courier.run(tasks, self._deadline))
+            _or_refuse(self._courier.run(tasks, self._deadline))
             try:
                 copy = _checked(RunFolder(Path(scratch)))
             except ValueError as error:
@@ -319,7 +318,7 @@ def _checked(folder: RunFolder) -> RunRecord:
     return record
 
 
-def _sure(results: list[Result]) -> list[Result]:
+def _or_refuse(results: list[Result]) -> list[Result]:
     for result in results:
         if result.error:
             raise Refusal(f"could not read {result.task.uri}: {result.error}", UNDELIVERED)

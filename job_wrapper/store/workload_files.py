@@ -22,7 +22,7 @@ Stamps = dict[Path, Stamp | None]
 
 
 def stamp_of(path: Path) -> Stamp | None:
-    """Differs after any write to the file, or its replacement. None if there is no such file."""
+    """A value that differs after any write to the file, or its replacement. None if absent."""
     try:
         status = path.stat()
     except OSError:
