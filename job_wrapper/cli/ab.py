@@ -33,8 +33,8 @@ def main(arguments: list[str]) -> int:
     options = _parse(arguments)
     test = _command_as_test(options) if options.command else chosen_test(options)
     test = test if options.timeout is None else test.with_timeout(options.timeout)
-    settings = Settings(purpose=Purpose.AB, backend=options.backend, upload=options.upload)
-    flags = options.budget, options.threshold, options.metric, options.together, options.profile
+    settings = types.from_flags(Settings, options, purpose=Purpose.AB)
+    question = types.from_flags(Question, options, metrics=options.metric)
     progress = choose_progress(options.budget)
 
     def report(record: RunRecord) -> None:
@@ -44,7 +44,7 @@ def main(arguments: list[str]) -> int:
         _report(record, options, checkouts.session)
 
     with Checkouts(RunRequest(test, settings)) as checkouts:
-        ab = AB(checkouts, Question(options.base, options.head, *flags), progress)
+        ab = AB(checkouts, question, progress)
         get_ready(checkouts)
         try:
             return ab.run(report)

@@ -5,7 +5,6 @@ import argparse
 from job_wrapper.analysis.runs import Run
 from job_wrapper.cli import arguments as types
 from job_wrapper.cli.arguments import Parser
-from job_wrapper.cli.history import add_branch_flag, add_upload_flag
 from job_wrapper.history import Index, ask_history
 from job_wrapper.history.baselines import accept
 from job_wrapper.history.lookup import known_test, runs_to_accept, start_of_baseline
@@ -26,8 +25,8 @@ def main(arguments: list[str]) -> int:
     add("--metric", help="only this metric (default: all that are worse or missing)")
     add("--run", help="the run whose level that is (default: the newest, on each hardware)")
     add("--reason", required=True, type=_reason, metavar="TEXT", help="why; it is kept for good")
-    add_upload_flag(parser)
-    add_branch_flag(parser)
+    parser.add_store_flag()
+    parser.add_branch_flag()
     parser.add_json_flag()
     options = parser.parse_args(arguments)
 

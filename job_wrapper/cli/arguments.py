@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn, TypeVar
@@ -49,6 +50,22 @@ class Parser(argparse.ArgumentParser):
 
     def add_json_flag(self) -> None:
         self.add_argument("--json", action="store_true", help="print one JSON object a line")
+
+    def add_store_flag(self) -> None:
+        purpose = "the store that holds the shared history; it is read first"
+        self.add_argument("--upload", type=prefix_uri, metavar="URI", help=purpose)
+
+    def add_branch_flag(self) -> None:
+        self.add_argument("--branch", help="that branch's history (default: the default branch's)")
+
+    def add_max_age_flag(self) -> None:
+        self.add_argument(
+            "--max-age",
+            type=days_or_hours,
+            metavar="DURATION",
+            help="let an ancestor's result this recent stand, "
+            "for a test that does not run every day",
+        )
 
     def error(self, message: str) -> NoReturn:
         raise Refusal(f"{message} (see `{self.prog} --help`)", self._usage_code)
@@ -101,6 +118,14 @@ def count(text: str) -> int:
     return int(text)
 
 
+@checked
+def not_empty(text: str) -> str:
+    """An unset variable on a command line would otherwise pass for a value."""
+    if not text.strip():
+        raise ValueError("it is empty")
+    return text
+
+
 def size_of_at_least(least: str) -> Callable[[str], int]:
     def size(text: str) -> int:
         if (parsed := parse_size(text)) < parse_size(least):
@@ -145,15 +170,23 @@ def add_upload_timeout(add_argument: Callable[..., object], purpose: str) -> Non
     )
 
 
-def writable_file(path: str, flag: str) -> str:
+def writable_file(path: str, flag: str, exit_code: int = USAGE) -> str:
     """The absolute path of a file that we will write at the end, so that we fail at the start."""
     path = os.path.abspath(path)
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
     except OSError as error:
-        raise Refusal(f"{flag}: cannot create the folder of {path}: {error.strerror}") from None
+        message = f"{flag}: cannot create the folder of {path}: {error.strerror}"
+        raise Refusal(message, exit_code) from None
     if os.path.isdir(path):
-        raise Refusal(f"{flag}: {path} is a folder")
+        raise Refusal(f"{flag}: {path} is a folder", exit_code)
     if not os.access(path if os.path.exists(path) else os.path.dirname(path), os.W_OK):
-        raise Refusal(f"{flag}: {path} cannot be written")
+        raise Refusal(f"{flag}: {path} cannot be written", exit_code)
     return path
+
+
+def from_flags(kind: Callable[..., Value], options: argparse.Namespace, **others: Any) -> Value:
+    """Make a dataclass. Each field comes from `others`, or else from the flag of its name."""
+    fields = inspect.signature(kind).parameters
+    flags = {name: value for name, value in vars(options).items() if name in fields}
+    return kind(**flags | others)

@@ -33,14 +33,13 @@ from job_wrapper.suite import Limit, Test, load_suite, select
 from job_wrapper.suite.schema.values import parse_bound
 
 _INCONCLUSIVE = 1
-_WHERE = ("backend", "address", "image", "image_repository", "upload")
 
 
 def main(arguments: list[str]) -> int:
     options = _parse(arguments)
     test = chosen_test(options)
-    where = {name: vars(options)[name] for name in _WHERE}
-    with Checkouts(RunRequest(test, Settings(purpose=Purpose.BISECT, **where))) as checkouts:
+    settings = types.from_flags(Settings, options, purpose=Purpose.BISECT)
+    with Checkouts(RunRequest(test, settings)) as checkouts:
         ends, each = Ends(checkouts, options.good, options.bad), "each in pairs with the good end"
         if options.metric and not options.limits:
             bisect: Bisect = ByLevel(ends, options.metric)

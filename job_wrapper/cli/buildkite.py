@@ -15,7 +15,7 @@ from job_wrapper.ci.uploads import (
     serialize,
     write_files,
 )
-from job_wrapper.cli.arguments import Parser, checked, count, days_or_hours, prefix_uri
+from job_wrapper.cli.arguments import Parser, checked, count, days_or_hours, from_flags, prefix_uri
 from job_wrapper.cli.selection import add_selection_flags, selected_tests
 from job_wrapper.errors import Refusal
 from job_wrapper.masking.masker import Masker
@@ -135,16 +135,11 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def _step_options(options: argparse.Namespace) -> StepOptions:
-    return StepOptions(
+    return from_flags(
+        StepOptions,
+        options,
         template=read_template(options.template) if options.template else {},
-        backend=options.backend,
-        address=options.address,
-        upload=options.upload,
-        require_upload=options.require_upload,
-        image=options.image,
-        retries=options.retries,
         most_retries=most_retries(),
-        run_per_test=options.run_per_test,
         priority=agent.priority() if options.priority is None else options.priority,
         queue=options.queue or agent.queue(),
         limit_concurrency=not (options.no_concurrency_limit or agent.no_concurrency_limit()),

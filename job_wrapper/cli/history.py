@@ -54,8 +54,8 @@ def main(arguments: list[str]) -> int:
         metavar="RUN",
         help="make this run's level the baseline (default: the newest that got to its end)",
     )
-    add_upload_flag(parser)
-    add_branch_flag(parser)
+    parser.add_store_flag()
+    parser.add_branch_flag()
     parser.add_json_flag()
     options = parser.parse_args(arguments)
     if options.name is None and (options.metric or options.reset_baseline is not None):
@@ -66,15 +66,6 @@ def main(arguments: list[str]) -> int:
     names = None if options.name is None else [options.name]
     ask_history(options.upload, names, warn, lambda index: _answer(index, options))
     return 0
-
-
-def add_upload_flag(parser: Parser) -> None:
-    purpose = "the store that holds the shared history; it is read first"
-    parser.add_argument("--upload", type=types.prefix_uri, metavar="URI", help=purpose)
-
-
-def add_branch_flag(parser: Parser) -> None:
-    parser.add_argument("--branch", help="that branch's history (default: the default branch's)")
 
 
 def _answer(index: Index, options: argparse.Namespace) -> None:

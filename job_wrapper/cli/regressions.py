@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from job_wrapper.analysis.levels import FEWEST_RUNS
 from job_wrapper.analysis.regressions import Finding
 from job_wrapper.cli.arguments import Parser
-from job_wrapper.cli.history import add_branch_flag, add_upload_flag
 from job_wrapper.errors import Refusal
 from job_wrapper.history import Filter, Index, ask_history, list_runs
 from job_wrapper.history.baselines import Survey, survey
@@ -26,8 +25,8 @@ def main(arguments: list[str]) -> int:
     add("names", nargs="*", metavar="NAME", help="only these tests")
     add("--label", help="as of the runs with this label (default: as of now)")
     add("--check", action="store_true", help="exit 41 if anything is suspect or regressed")
-    add_upload_flag(parser)
-    add_branch_flag(parser)
+    parser.add_store_flag()
+    parser.add_branch_flag()
     parser.add_json_flag()
     options = parser.parse_intermixed_args(arguments)
 

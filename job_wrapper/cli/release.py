@@ -7,8 +7,7 @@ import time
 
 from job_wrapper.analysis.release import EXIT_CODES, Answer, Question
 from job_wrapper.analysis.versions import Version
-from job_wrapper.cli.arguments import Parser, days_or_hours
-from job_wrapper.cli.history import add_upload_flag
+from job_wrapper.cli.arguments import Parser
 from job_wrapper.cli.selection import add_selection_flags, selected_tests, suite_files
 from job_wrapper.errors import Refusal
 from job_wrapper.history import Filter, Index, ask_history, line_named, list_runs
@@ -88,15 +87,6 @@ def main(arguments: list[str]) -> int:
     return EXIT_CODES[answer.readiness]
 
 
-def add_max_age_flag(parser: Parser) -> None:
-    parser.add_argument(
-        "--max-age",
-        type=days_or_hours,
-        metavar="DURATION",
-        help="let an ancestor's result this recent stand, for a test that does not run every day",
-    )
-
-
 def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = Parser(
         "release",
@@ -110,8 +100,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("ref", nargs="?", default="HEAD", metavar="REF", help="a commit or label (default: HEAD)")
     add_selection_flags(parser)
     add("--since", metavar="REF", help="also what got better and worse since this commit or label")
-    add_max_age_flag(parser)
-    add_upload_flag(parser)
+    parser.add_max_age_flag()
+    parser.add_store_flag()
     add("--branch", help="the branch whose runs count too (default: the one that REF is of)")
     add("--markdown", action="store_true", help="print Markdown")
     parser.add_json_flag()

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from job_wrapper.cli import arguments as types
 from job_wrapper.cli.arguments import Parser
-from job_wrapper.cli.release import add_max_age_flag
 from job_wrapper.cli.selection import add_suite_flag, suite_files
 from job_wrapper.errors import Refusal
 from job_wrapper.record.files import overwrite
@@ -66,7 +65,7 @@ def add_source_arguments(parser: Parser) -> None:
         metavar="ATTRIBUTE:REGEX",
         help="the tests that a release needs, as in 'frequency:nightly|weekly'; repeatable",
     )
-    add_max_age_flag(parser)
+    parser.add_max_age_flag()
 
 
 def source_from(options: argparse.Namespace) -> DataSource:

@@ -134,7 +134,7 @@ def _parser() -> Parser:
         "--results",
         action="append",
         default=[],
-        type=types.checked(_pattern),
+        type=types.not_empty,
         metavar="GLOB",
         help="files that a benchmark tool writes, to keep and read; quote it; repeatable",
     )
@@ -216,12 +216,6 @@ def _plan(options: argparse.Namespace) -> Plan:
         summary_file=options.summary_file
         and types.writable_file(options.summary_file, "--summary-file"),
     )
-
-
-def _pattern(text: str) -> str:
-    if not text.strip():
-        raise ValueError("it is empty")
-    return text
 
 
 def _is_given_input() -> bool:

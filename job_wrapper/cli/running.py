@@ -23,7 +23,7 @@ from job_wrapper.units import parse_duration
 def add_image_flags(add: Callable[..., object]) -> None:
     add(
         "--image",
-        type=types.checked(_template),
+        type=types.not_empty,
         metavar="TEMPLATE",
         help="each test's image, such as 'example.com/ray:{{commit[:6]}}-{{type}}'; "
         "`none` runs a `byod` test on whatever the back end has",
@@ -33,12 +33,6 @@ def add_image_flags(add: Callable[..., object]) -> None:
         metavar="TEMPLATE",
         help="where to push what `byod` builds on an image (default: that image's repository)",
     )
-
-
-def _template(text: str) -> str:
-    if not text.strip():  # An unset variable would otherwise leave every test without its image.
-        raise ValueError("it is empty")
-    return text
 
 
 def add_running_flags(parser: Parser) -> None:
@@ -87,28 +81,11 @@ def add_running_flags(parser: Parser) -> None:
 def settings_from(options: argparse.Namespace) -> Settings:
     if options.jobs < 1:
         raise Refusal("--jobs must be at least 1", Code.COMMAND_LINE)
-    try:
-        options.junit = options.junit and types.writable_file(options.junit, "--junit")
-        summary_file = options.summary_file and types.writable_file(
-            options.summary_file, "--summary-file"
-        )
-    except Refusal as refusal:
-        raise Refusal(str(refusal), Code.COMMAND_LINE) from None
-    return Settings(
-        backend=options.backend,
-        address=options.address,
-        image=options.image,
-        image_repository=options.image_repository,
-        upload=options.upload,
-        upload_timeout=options.upload_timeout,
-        require_upload=options.require_upload,
-        start_timeout=options.start_timeout,
-        retries=options.retries,
-        retry_delay=options.retry_delay,
-        summary_file=summary_file,
-        junit=options.junit,
-        force=options.force,
-    )
+    if options.junit:
+        options.junit = types.writable_file(options.junit, "--junit", Code.COMMAND_LINE)
+    if path := options.summary_file:
+        options.summary_file = types.writable_file(path, "--summary-file", Code.COMMAND_LINE)
+    return types.from_flags(Settings, options)
 
 
 def run_requests(requests: list[RunRequest], options: argparse.Namespace) -> int:

@@ -6,7 +6,6 @@ from dataclasses import asdict
 
 from job_wrapper.analysis.waivers import Waiver
 from job_wrapper.cli.arguments import Parser, days_or_hours
-from job_wrapper.cli.history import add_upload_flag
 from job_wrapper.cli.selection import add_suite_flag, suite_files
 from job_wrapper.errors import Refusal
 from job_wrapper.history import Filter, Index, list_runs, open_history
@@ -48,7 +47,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("name", metavar="NAME", help="the test")
     add("--reason", default="", metavar="TEXT", help="why its failure need not block")
     add("--branch", help="only on this branch (default: on all)")
-    add_upload_flag(parser)
+    parser.add_store_flag()
     add_suite_flag(parser)
     parser.add_json_flag()
     add = parser.add_mutually_exclusive_group(required=True).add_argument
