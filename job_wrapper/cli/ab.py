@@ -124,8 +124,7 @@ def _report(record: RunRecord, options: argparse.Namespace, session: Session) ->
         raise Refusal(f"the result could not be saved in {record.folder.path}", Code.SETUP)
     sentences = " ".join([*answer(record, result), f"The record is run {record.run_id}."])
     if options.json:
-        for row in result.ratios:
-            print_json(vars(row))
+        print_json(*map(vars, result.ratios))
         if profile := as_text(replace(result, ratios=[]), colour=False):
             print(profile, file=sys.stderr)
         warn(printable(sentences))

@@ -1,12 +1,12 @@
 """job-wrapper attach"""
 
 from job_wrapper.cli.arguments import Parser
-from job_wrapper.cli.live_run import add_run_arguments, chosen_run
+from job_wrapper.cli.cancel import add_run_arguments
 from job_wrapper.record.verdict import Code
 from job_wrapper.reporting.diagnosis import TestReport
 from job_wrapper.reporting.display import LogGroups, Screen, warn
 from job_wrapper.reporting.reporters import OneAtATime, print_report
-from job_wrapper.runner.attach import attach, recorded_test
+from job_wrapper.runner.attach import attach, find_run, recorded_test
 from job_wrapper.runner.request import TestResult
 from job_wrapper.store.local import line_of
 from job_wrapper.wrapper.process.endings import exit_code
@@ -20,7 +20,7 @@ def main(arguments: list[str]) -> int:
     parser.add_json_flag()
     options = parser.parse_args(arguments)
 
-    folder = chosen_run(options)
+    folder = find_run(options.run, options.address, trusts_record=options.trust_record)
     screen = Screen(LogGroups(), as_json=options.json)
     try:
         record = attach(folder, OneAtATime(screen))

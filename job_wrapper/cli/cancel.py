@@ -1,9 +1,8 @@
 """job-wrapper cancel"""
 
 from job_wrapper.cli.arguments import Parser
-from job_wrapper.cli.live_run import add_run_arguments, chosen_run
 from job_wrapper.record.verdict import Code
-from job_wrapper.runner.attach import attach, cancel
+from job_wrapper.runner.attach import attach, cancel, find_run
 from job_wrapper.runner.session import Reporter
 from job_wrapper.store.local import line_of, load
 from job_wrapper.store.remote import is_uri
@@ -18,7 +17,7 @@ def main(arguments: list[str]) -> int:
     parser.add_json_flag()
     options = parser.parse_args(arguments)
 
-    folder = chosen_run(options)
+    folder = find_run(options.run, options.address, trusts_record=options.trust_record)
     was_under_way = cancel(folder, options.run if is_uri(options.run) else None)
     if was_under_way and not options.no_wait:
         attach(folder, Reporter())
@@ -31,3 +30,17 @@ def main(arguments: list[str]) -> int:
         tense = "is" if was_under_way else "was already"
         print(f"{summary.run_id} {tense} over: {summary.outcome.value}.")
     return 0
+
+
+def add_run_arguments(parser: Parser) -> None:
+    """`attach` has these too."""
+    parser.add_argument(
+        "run", metavar="RUN", help="a run's id, a unique start of one, `last`, or its URI"
+    )
+    add = parser.add_argument_group("for a run's URI").add_argument
+    add("--address", help="the back end's address, as `test` takes it")
+    add(
+        "--trust-record",
+        action="store_true",
+        help="send your credentials to whatever address the stored record names",
+    )

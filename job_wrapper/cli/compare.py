@@ -6,7 +6,7 @@ from dataclasses import asdict
 from job_wrapper.analysis.comparison import Comparison, Difference, compare
 from job_wrapper.cli.arguments import RUN_HELP, Parser
 from job_wrapper.reporting.comparison import amounts, change_in, gap_in, one_line
-from job_wrapper.reporting.display import plain, print_json, print_table
+from job_wrapper.reporting.display import plain, print_json, print_section, print_table
 from job_wrapper.store.local import open_run
 
 
@@ -34,19 +34,13 @@ def _print(comparison: Comparison) -> None:
         (plain(side, "bold"), run.run_id, run.name, run.status, run.label or run.started_at)
         for side, run in sides.items()
     )
-    _section([_row(each) for each in comparison.metrics], "METRIC", "A", "B", "B IS")
-    _section([(case.name, gap_in(case)) for case in comparison.cases], "CASE", "IN B")
-    _section([_row(each) for each in comparison.resources], "RESOURCE", "A", "B", "B IS")
+    print_section(map(_row, comparison.metrics), "METRIC", "A", "B", "B IS")
+    print_section([(case.name, gap_in(case)) for case in comparison.cases], "CASE", "IN B")
+    print_section(map(_row, comparison.resources), "RESOURCE", "A", "B", "B IS")
     changes = [(c.what, one_line(c.before), one_line(c.after)) for c in comparison.changes]
-    _section(changes, "CHANGED", "A", "B")
+    print_section(changes, "CHANGED", "A", "B")
 
 
 def _row(each: Difference) -> Sequence[object]:
     change = plain(change_in(each), "red" if each.is_worse else "")
     return each.name, *amounts(each), change
-
-
-def _section(rows: Sequence[Sequence[object]], *headers: str) -> None:
-    if rows:
-        print()
-        print_table(rows, *headers)

@@ -85,8 +85,7 @@ def _print_tests(index: Index, options: argparse.Namespace) -> None:
     check_branch(index, options.branch)
     tests = list_tests(index, options.branch)
     if options.json:
-        for test in tests:
-            print_json(asdict(test))
+        print_json(*map(asdict, tests))
     elif tests:
         print_table(
             map(_test_row, tests), "TEST", "TEAM", "STATE", "SMOKE", "RUNS", "WORSE METRICS"
@@ -136,8 +135,7 @@ def _coloured(word: str) -> object:
 def _print_metric(index: Index, test: Overview, options: argparse.Namespace) -> None:
     points = known_series(index, test, options.metric, options.branch, options.last).points
     if options.json:
-        for point in points:
-            print_json(vars(point))
+        print_json(*map(vars, points))
     else:
         print_table(map(_point_row, points), "RUN", "LABEL", "VALUE", "BASELINE", "VERDICT")
 

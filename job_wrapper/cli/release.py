@@ -158,7 +158,6 @@ def _print(report: ReleaseReport, options: argparse.Namespace, masker: Masker) -
     for problem in report.tell_ci(blocks):
         warn(problem)
     if options.json:
-        for line in report.as_json():
-            print_json(masker.mask_values(line))
+        print_json(*map(masker.mask_values, report.as_json()))
     else:
         print("\n\n".join(blocks) if options.markdown else masker.mask_text(report.as_text()))

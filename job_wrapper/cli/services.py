@@ -31,8 +31,7 @@ def main(arguments: list[str]) -> int:
         except (Fault, Refusal) as error:
             warn(f"{entry.test}/{entry.stage} is shown as it was last seen: {error}")
     if options.json:
-        for entry in found:
-            print_json(entry.as_json())
+        print_json(*(entry.as_json() for entry in found))
     elif found:
         print_table(map(_row, found), "RUN", "SERVICE", "STATE", "WHERE", "KEPT UNTIL", "WHY")
     else:

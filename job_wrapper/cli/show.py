@@ -9,7 +9,15 @@ from job_wrapper.record.case import Case
 from job_wrapper.record.parts import Snapshot, StageRecord, StageState
 from job_wrapper.record.run import RunRecord
 from job_wrapper.record.summary import Outcome
-from job_wrapper.reporting.display import duration, outcome_of, plain, print_json, print_table, warn
+from job_wrapper.reporting.display import (
+    duration,
+    outcome_of,
+    plain,
+    print_json,
+    print_section,
+    print_table,
+    warn,
+)
 from job_wrapper.reporting.metrics import HEADERS, cells_of, unjudged_hint
 from job_wrapper.reporting.paired import as_text
 from job_wrapper.store.local import open_run, undelivered, uri_of
@@ -32,8 +40,10 @@ def main(arguments: list[str]) -> int:
             print_json(record.as_json() | {"folder": folder, "uri": uri})
         else:
             _print_overview(record, folder, uri)
-            _print_table(list(map(_stage, record.stages)), "STAGE KIND STATE TOOK RUN WHY")
-            _print_table(list(map(_case, record.cases)), "CASE STATE ELAPSED METRICS")
+            print_section(
+                map(_stage, record.stages), "STAGE", "KIND", "STATE", "TOOK", "RUN", "WHY"
+            )
+            print_section(map(_case, record.cases), "CASE", "STATE", "ELAPSED", "METRICS")
             _print_metrics(record)
             if record.paired:
                 print(f"\n{as_text(record.paired, sys.stdout.isatty())}")
@@ -84,17 +94,11 @@ def _print_overview(record: RunRecord, folder: str | None, uri: str | None) -> N
     print_table((plain(label, "bold"), value) for label, value in rows if value)
 
 
-def _print_table(rows: list[tuple[object, ...]], headers: str) -> None:
-    if rows:
-        print()
-        print_table(rows, *headers.split())
-
-
 def _print_metrics(record: RunRecord) -> None:
     """Those of the cases stand in their own table."""
     in_cases = {f"{case.name}.{key}" for case in record.cases for key in case.metrics}
     metrics = [each for each in record.measured.metrics if each.name not in in_cases]
-    _print_table([*map(cells_of, metrics[:_MOST_METRICS])], " ".join(HEADERS))
+    print_section(map(cells_of, metrics[:_MOST_METRICS]), *HEADERS)
     if more := len(metrics[_MOST_METRICS:]):
         print(f"And {more:,} more; `job-wrapper metrics` lists them.")
     if hint := unjudged_hint(record):

@@ -28,8 +28,10 @@ _BUILDKITE_MARK = re.compile(
 _PATIENCE_SECONDS = 300  # how long the last lines wait for a slow reader
 
 
-def print_json(value: Any) -> None:
-    print(json.dumps(value, sort_keys=True))
+def print_json(*values: Any) -> None:
+    """Print each value on a line of its own."""
+    for value in values:
+        print(json.dumps(value, sort_keys=True))
 
 
 def warn(message: str) -> None:
@@ -53,6 +55,13 @@ def duration(seconds: float | None) -> str:
 
 def print_table(rows: Iterable[Sequence[object]], *headers: str) -> None:
     print(format_table(rows, headers, sys.stdout.isatty()))
+
+
+def print_section(rows: Iterable[Sequence[object]], *headers: str) -> None:
+    """Print a table after a blank line, unless it has no rows."""
+    if listed := list(rows):
+        print()
+        print_table(listed, *headers)
 
 
 def format_table(rows: Iterable[Sequence[object]], headers: Sequence[str], colour: bool) -> str:
