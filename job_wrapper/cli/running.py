@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from collections.abc import Callable
 
 from job_wrapper.backends import Fault
@@ -94,7 +93,7 @@ def run_requests(requests: list[RunRequest], options: argparse.Namespace) -> int
         pairs = zip(requests, placement.commits_of(requests), strict=True)
         return max(_print_request(*pair, as_json=options.json) for pair in pairs)
     requests = placement.all_ready(requests)
-    screen = Screen(log_groups(os.environ), as_json=options.json)
+    screen = Screen(log_groups(), as_json=options.json)
     reporter = choose_reporter(screen, options.junit, len(requests), options.jobs)
     return run_suite(requests, reporter, options.jobs)
 

@@ -10,13 +10,18 @@ from job_wrapper.suite.schema.test import DEFAULT_SUITE
 from job_wrapper.suite.selection import as_argument
 
 
+def command_line(*words: str) -> str:
+    """A command of ours, quoted so that it can be pasted into a shell."""
+    return shlex.join(["job-wrapper", *words])
+
+
 def bisect_command(
     name: str, good: str | None, bad: str | None, flags: Iterable[str] = ()
 ) -> str | None:
     """None if there is no range of commits to search."""
     if not (good and bad) or good == bad:
         return None
-    return shlex.join(["job-wrapper", "bisect", as_argument(name), good[:12], bad[:12], *flags])
+    return command_line("bisect", as_argument(name), good[:12], bad[:12], *flags)
 
 
 def bisect_regression(step: Finding, flags: Iterable[str] = ()) -> str | None:

@@ -1,7 +1,6 @@
 """What on-call asks first about a run that failed. The console, CI and the dashboard show it."""
 
 import contextlib
-import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +26,7 @@ from job_wrapper.record.verdict import Status, Verdict
 from job_wrapper.reporting.bisect_command import (
     bisect_command,
     bisect_regression,
+    command_line,
     flags_to_run_like,
 )
 from job_wrapper.reporting.comparison import in_brief
@@ -143,47 +143,45 @@ def _commands(record: RunRecord) -> Iterator[tuple[str, str]]:
     context, uri = record.context, shared_uri(record)
     if not record.can_be_rerun:
         return
-    if context.parent or (context.triggered_by and _is_disabled(record)):
+    if context.parent or _runs_only_if_triggered(record):
         # It cannot run alone, so the whole test is repeated.
         whole = _neighbour(record, context.parent or context.triggered_by)
         if whole and whole.run_id < record.run_id:  # This also ends a cycle in damaged records.
             yield from _commands_of_whole(whole, record)
         return
-    rerun = _rerun_command(record)
     if stage := record.failed_stage:
-        yield "Resume", f"{rerun} --from {shlex.quote(stage.name)}"
-    yield "Rerun", rerun
+        yield "Resume", _rerun_command(record, "--from", stage.name)
+    yield "Rerun", _rerun_command(record)
     if uri and not record.provenance:
-        yield "Elsewhere", f"job-wrapper rerun {shlex.quote(uri)}"
+        yield "Elsewhere", command_line("rerun", uri)
 
 
 def _commands_of_whole(whole: RunRecord, part: RunRecord) -> Iterator[tuple[str, str]]:
     """A test resumes at the part's stage, or at an earlier one that did not pass."""
-    if whole.context.triggered_by and _is_disabled(whole):
+    if _runs_only_if_triggered(whole):
         yield from _commands(whole)
         return
     starts = (s for s in whole.stages if s.run_id == part.run_id or s is whole.failed_stage)
     if stage := next(starts, None):
-        yield "Resume", f"{_rerun_command(whole)} --from {shlex.quote(stage.name)}"
+        yield "Resume", _rerun_command(whole, "--from", stage.name)
 
 
-def _rerun_command(record: RunRecord) -> str:
+def _rerun_command(record: RunRecord, *flags: str) -> str:
     # Whoever reads of a run that came from a store is on another machine than the one with its id.
     uri = record.provenance and shared_uri(record)
-    return f"job-wrapper rerun {shlex.quote(uri or record.run_id)}"
+    return command_line("rerun", uri or record.run_id, *flags)
 
 
-def _is_disabled(record: RunRecord) -> bool:
-    test = record.context.test
-    return test is not None and test.definition.get("frequency") == "disabled"
+def _runs_only_if_triggered(record: RunRecord) -> bool:
+    definition = record.context.test.definition if record.context.test else {}
+    return bool(record.context.triggered_by) and definition.get("frequency") == "disabled"
 
 
 def _differences(good: RunRecord, record: RunRecord) -> str:
     pair = [
         each.run_id if undelivered(each) else uri_of(each) or each.run_id for each in (good, record)
     ]
-    in_full = shlex.join(["job-wrapper", "compare", *pair])
-    return f"{in_brief(compare(good, record))}\nIn full: {in_full}"
+    return f"{in_brief(compare(good, record))}\nIn full: {command_line('compare', *pair)}"
 
 
 def _bisect_command(index: Index, good: Run, record: RunRecord) -> str | None:
@@ -191,8 +189,8 @@ def _bisect_command(index: Index, good: Run, record: RunRecord) -> str | None:
     if not (violations and all(each.kind == "regression" for each in violations)):
         return bisect_command(record.name, good.git_commit, record.context.commit, flags)
     # A bisect has no history to judge by, and the step may be older than the last run that passed.
-    worst = next(iter(_regressions(index, record)), None)
-    return bisect_regression(worst, flags) if worst else None
+    steps = _regressions(index, record)
+    return bisect_regression(steps[0], flags) if steps else None
 
 
 def _regressions(index: Index, record: RunRecord) -> list[Finding]:

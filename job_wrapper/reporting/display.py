@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich.console import Console as Terminal
@@ -77,6 +77,12 @@ def format_table(rows: Iterable[Sequence[object]], headers: Sequence[str], colou
     return "\n".join(line.rstrip() for line in captured.get().splitlines())
 
 
+def can_redraw(descriptor: int) -> bool:
+    """Buildkite gives its jobs a terminal, and keeps every frame of a live table."""
+    in_ci = any(os.environ.get(name) for name in ("CI", "BUILDKITE", "GITHUB_ACTIONS"))
+    return os.isatty(descriptor) and not in_ci
+
+
 class LogGroups:
     """The marks with which a CI service folds a log. Outside CI, a group is only a heading."""
 
@@ -119,10 +125,10 @@ class _GitHub(LogGroups):
         return closing
 
 
-def log_groups(env: Mapping[str, str]) -> LogGroups:
-    if env.get("BUILDKITE"):
+def log_groups() -> LogGroups:
+    if os.environ.get("BUILDKITE"):
         return _Buildkite()
-    return _GitHub() if env.get("GITHUB_ACTIONS") else LogGroups()
+    return _GitHub() if os.environ.get("GITHUB_ACTIONS") else LogGroups()
 
 
 class Screen:
@@ -140,8 +146,9 @@ class Screen:
         for line in lines:
             self.console.say(printable(line).encode())
 
-    def say_styled(self, text: str) -> None:
-        self.console.say(text.encode())
+    def say_in_group(self, title: str, *lines: str) -> None:
+        """Say the lines after a blank one, in a group that a CI service leaves open."""
+        self.say("", *self.groups.begin(title, expanded=True), *lines, *self.groups.end())
 
     def finish(self, last_lines: list[str], cut_off: Deadline = lambda: math.inf) -> None:
         """Nothing follows `last_lines`, which go to standard error."""

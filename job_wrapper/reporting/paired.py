@@ -1,7 +1,6 @@
 """Showing a paired comparison: as it narrows, in the console, and in Markdown."""
 
 import math
-import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -16,7 +15,7 @@ from job_wrapper.record.paired import PairedResult, Ratio
 from job_wrapper.record.run import RunRecord
 from job_wrapper.record.text import printable
 from job_wrapper.reporting.annotations import markdown_table, markdown_text
-from job_wrapper.reporting.display import format_table, plain, warn
+from job_wrapper.reporting.display import can_redraw, format_table, plain, warn
 from job_wrapper.runner.ab import Progress
 from job_wrapper.store.local import shared_uri
 from job_wrapper.units import format_duration
@@ -60,7 +59,7 @@ def as_markdown(record: RunRecord, result: PairedResult) -> list[str]:
             + f"{how}{more}"
         )
     if result.functions:
-        blocks.append(markdown_table(_FUNCTION_HEADERS, list(_function_rows(result))))
+        blocks.append(markdown_table(_FUNCTION_HEADERS, _function_rows(result)))
     notes = result.profile_note, (uri := shared_uri(record)) and f"The record is at {uri}"
     return blocks + [markdown_text(note) for note in notes if note]
 
@@ -148,9 +147,7 @@ class LiveIntervals(ProgressLines):
 
 
 def choose_progress(budget: float) -> ProgressLines:
-    # Buildkite gives its jobs a terminal, and keeps every frame of a live table.
-    in_ci = any(os.environ.get(name) for name in ("CI", "BUILDKITE", "GITHUB_ACTIONS"))
-    return LiveIntervals(budget) if sys.stderr.isatty() and not in_ci else ProgressLines()
+    return LiveIntervals(budget) if can_redraw(sys.stderr.fileno()) else ProgressLines()
 
 
 def _bar(each: Ratio, scale: float) -> str:

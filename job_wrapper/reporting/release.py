@@ -10,11 +10,14 @@ from job_wrapper.analysis.release import EXIT_CODES, Answer, Readiness, TestAnsw
 from job_wrapper.record.metric_units import format_value
 from job_wrapper.record.text import printable
 from job_wrapper.reporting.annotations import Style, markdown_block, markdown_text, post_markdown
-from job_wrapper.reporting.bisect_command import bisect_regression
+from job_wrapper.reporting.bisect_command import bisect_regression, command_line
 from job_wrapper.suite.selection import as_argument
 
 _STYLES: dict[Readiness, Style] = {"ready": "success", "incomplete": "warning", "blocked": "error"}
 _MOST_METRICS = 5
+
+# A test, what a section says of it, and the commands to show by their purposes.
+_Entry = tuple[TestAnswer, str, dict[str, str]]
 
 
 @dataclass(frozen=True)
@@ -25,14 +28,6 @@ class Setting:
     upload: str | None = None
     line: str = ""  # the branch or tag that a new run is to count for, unless it is the default
     checkout: str | None = None  # the commit, unless the reader is known to be at it
-
-
-@dataclass(frozen=True)
-class _Entry:
-    name: str
-    owner: str
-    text: str
-    commands: dict[str, str]
 
 
 class ReleaseReport:
@@ -55,9 +50,9 @@ class ReleaseReport:
         lines = []
         for heading, entries in self._sections():
             lines.append(heading)
-            for entry in entries:
-                lines.append(f"  {entry.name} ({entry.owner}): {' '.join(entry.text.split())}")
-                lines += (f"    {f'{k.title()}:':<8}{v}" for k, v in entry.commands.items())
+            for test, text, commands in entries:
+                lines.append(f"  {test.name} ({_owner(test)}): {' '.join(text.split())}")
+                lines += (f"    {f'{k.title()}:':<8}{v}" for k, v in commands.items())
             lines.append("")
         return printable("\n".join([*lines, self.headline]))
 
@@ -66,11 +61,11 @@ class ReleaseReport:
         blocks = [f"## {markdown_text(self.headline)}"]
         for heading, entries in self._sections():
             blocks.append(f"### {markdown_text(heading)}")
-            for entry in entries:
-                name, owner, text = map(markdown_text, (entry.name, entry.owner, entry.text))
-                block = f"**{name}** ({owner}): {text}"
-                if commands := [f"{v}  # {k}" for k, v in entry.commands.items()]:
-                    block += "\n\n" + markdown_block("\n".join(commands))
+            for test, text, commands in entries:
+                name, owner = markdown_text(test.name), markdown_text(_owner(test))
+                block = f"**{name}** ({owner}): {markdown_text(text)}"
+                if lines := [f"{v}  # {k}" for k, v in commands.items()]:
+                    block += "\n\n" + markdown_block("\n".join(lines))
                 blocks.append(block)
         return blocks
 
@@ -97,7 +92,7 @@ class ReleaseReport:
         tests = sorted(self._answer.tests, key=lambda t: (not t.team, t.team or "", t.name))
         for heading, effect in (("Blocking", "blocked"), ("Not proven", "incomplete")):
             if chosen := [test for test in tests if test.effect == effect]:
-                yield heading, [_entry(t, _trouble(t), self._commands(t)) for t in chosen]
+                yield heading, [(t, _trouble(t), self._commands(t)) for t in chosen]
         lists: dict[str, list[tuple[TestAnswer, str | None]]] = {
             "Waived": [(t, _waiver(t)) for t in tests],
             "Unstable, so not counted": [(t, _trouble(t)) for t in tests if t.word == "unstable"],
@@ -112,8 +107,8 @@ class ReleaseReport:
                 f"Not fully compared with {since.ref}": [(t, _caveat(t)) for t in tests],
             }
         for heading, pairs in lists.items():
-            if entries := [_entry(test, text, {}) for test, text in pairs if text]:
-                yield heading, entries
+            if said := [(test, text) for test, text in pairs if text]:
+                yield heading, [(test, text, {}) for test, text in said]
         if since and not any(_progress(t, is_worse=w) for t in tests for w in (True, False)):
             yield f"Nothing that was compared is better or worse since {since.ref}", []
 
@@ -131,24 +126,26 @@ class ReleaseReport:
         if not run:
             return commands
         if test.condition == "failed" and not (run.only_regressed and test.regressions):
-            commands["show"] = _command("show", run.uri or run.run_id)
+            commands["show"] = command_line("show", run.uri or run.run_id)
             if run.backend and not test.triggered_by:  # an ingested run cannot be repeated
                 commands["next"] = self._at_the_commit("rerun", run.uri or run.run_id)
         elif test.regressions:
             worst = test.regressions[0]
             metric, branch = f"--metric={worst.metric}", [f"--branch={run.line}"] * bool(run.line)
-            trend = _command("history", metric, *store, *branch, *name)
+            trend = command_line("history", metric, *store, *branch, *name)
             commands["next" if worst.verdict == "regressed" else "trend"] = trend
             if bisect := bisect_regression(worst, [*setting.suite_flags, *backend]):
                 commands["bisect"] = bisect
             only = [metric] if len(test.regressions) == 1 else []
             # The branch may have gone on since, and its newest level is not this commit's.
             flags = *only, f"--run={worst.run_id}", *store, *branch, "--reason=WHY"
-            commands["accept"] = _command("accept", *flags, *name)
-        return commands | {"waive": _command("waive", "--for=7d", *store, "--reason=WHY", *name)}
+            commands["accept"] = command_line("accept", *flags, *name)
+        return commands | {
+            "waive": command_line("waive", "--for=7d", *store, "--reason=WHY", *name)
+        }
 
     def _at_the_commit(self, *words: str) -> str:
-        setting, command = self._setting, _command(*words)
+        setting, command = self._setting, command_line(*words)
         if not setting.checkout:
             return command
         # A detached checkout names no branch, so its run would join the default one's history.
@@ -178,17 +175,13 @@ class ReleaseReport:
         }
 
 
-def _command(*words: str) -> str:
-    return shlex.join(["job-wrapper", *words])
-
-
 def _exactly(name: str) -> list[str]:
     """For a command that takes a test's exact name, and no glob."""
     return ["--", name] if name.startswith("-") else [name]
 
 
-def _entry(test: TestAnswer, text: str, commands: dict[str, str]) -> _Entry:
-    return _Entry(test.name, test.team or "no team", text, commands)
+def _owner(test: TestAnswer) -> str:
+    return test.team or "no team"
 
 
 def _trouble(test: TestAnswer) -> str:

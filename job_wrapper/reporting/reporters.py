@@ -22,7 +22,7 @@ from job_wrapper.record.text import printable
 from job_wrapper.record.verdict import Status
 from job_wrapper.reporting.annotations import report_to_ci
 from job_wrapper.reporting.diagnosis import TestReport
-from job_wrapper.reporting.display import Screen, duration, format_table, plain
+from job_wrapper.reporting.display import Screen, can_redraw, duration, format_table, plain
 from job_wrapper.reporting.junit import junit_xml
 from job_wrapper.reporting.metrics import unjudged_hint
 from job_wrapper.runner.poll import PrefixedLines
@@ -75,13 +75,11 @@ def print_report(screen: Screen, reports: list[TestReport]) -> None:
         if report.failures and report.result.verdict.status is not Status.CANCELLED:
             diagnosis = report.failures[-1]
             title = diagnosis.title + ("" if report.diagnosis else ", and then passed")
-            screen.say("", *screen.groups.begin(title, expanded=True))
-            screen.say(diagnosis.as_text(), *screen.groups.end())
+            screen.say_in_group(title, diagnosis.as_text())
         if report.regressions:
             title = f"{report.result.name}: passed, but worse than its history"
-            screen.say("", *screen.groups.begin(title, expanded=True))
             lines = report.regressions[:10] + [f"Bisect: {report.bisect}"] * bool(report.bisect)
-            screen.say(*(f"  {line}" for line in lines), *screen.groups.end())
+            screen.say_in_group(title, *(f"  {line}" for line in lines))
 
     for report in reports:
         if report.result.passed and (hint := unjudged_hint(report.result.attempts[-1])):
@@ -94,7 +92,8 @@ def print_report(screen: Screen, reports: list[TestReport]) -> None:
         heading += f"; {undelivered} undelivered"
     screen.say("", *screen.groups.begin(f"Verdicts: {heading}", expanded=True))
     headers = ("VERDICT", "TEST", "TOOK", "RUN", "WHY")
-    screen.say_styled(format_table(map(_row, results), headers, os.isatty(screen.descriptor)))
+    table = format_table(map(_row, results), headers, os.isatty(screen.descriptor))
+    screen.console.say(table.encode())  # `screen.say` would spoil its colours.
     screen.say(*screen.groups.end())
     if screen.as_json:
         for result in results:
@@ -136,9 +135,7 @@ def _verdict_line(attempt: RunRecord) -> str:
 class OneAtATime(SuiteReporter):
     """Shows each attempt's log as it is, in a group of its own."""
 
-    def __init__(self, screen: Screen, junit: str | None = None) -> None:
-        super().__init__(screen, junit)
-        self._last_byte = b"\n"
+    _last_byte = b"\n"
 
     def began(self, run_id: str, name: str, number: int) -> None:
         self._screen.say(*self._screen.groups.begin(_title(name, number)))
@@ -185,7 +182,6 @@ class SideBySide(SuiteReporter):
 
 @dataclass
 class _Row:
-    title: str
     began: float = field(default_factory=time.monotonic)
     unfinished: bytes = b""
     latest: str = ""
@@ -207,7 +203,7 @@ class LiveTable(SuiteReporter):
     def began(self, run_id: str, name: str, number: int) -> None:
         with self._lock:
             self._titles[run_id] = _title(name, number)
-            self._rows[run_id] = _Row(self._titles[run_id])
+            self._rows[run_id] = _Row()
             self._ended.discard(name)
 
     def output(self, run_id: str, data: bytes) -> None:
@@ -236,16 +232,14 @@ class LiveTable(SuiteReporter):
         table.add_column(no_wrap=True, justify="right")
         table.add_column(no_wrap=True, ratio=1, style="dim")
         with self._lock:
-            for row in self._rows.values():
+            for run_id, row in self._rows.items():
                 elapsed = format_duration(int(time.monotonic() - row.began))
-                table.add_row(plain(row.title), elapsed, plain(row.latest))
+                table.add_row(plain(self._titles[run_id]), elapsed, plain(row.latest))
             table.add_row(f"{len(self._ended)} of {self._total} done")
         return table
 
 
 def choose_reporter(screen: Screen, junit: str | None, tests: int, jobs: int) -> SuiteReporter:
-    # Buildkite gives its jobs a terminal, and keeps every frame of a live table.
-    in_ci = any(os.environ.get(name) for name in ("CI", "BUILDKITE", "GITHUB_ACTIONS"))
-    if tests > 1 and os.isatty(screen.descriptor) and not in_ci:
+    if tests > 1 and can_redraw(screen.descriptor):
         return LiveTable(screen, junit, tests)
     return SideBySide(screen, junit) if min(tests, jobs) > 1 else OneAtATime(screen, junit)
