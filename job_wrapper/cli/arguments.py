@@ -170,6 +170,11 @@ def add_upload_timeout(add_argument: Callable[..., object], purpose: str) -> Non
     )
 
 
+def add_require_upload(add_argument: Callable[..., object]) -> None:
+    purpose = "do not start if the store cannot be written; exit 75 if an upload fails"
+    add_argument("--require-upload", action="store_true", help=purpose)
+
+
 def writable_file(path: str, flag: str, exit_code: int = USAGE) -> str:
     """The absolute path of a file that we will write at the end, so that we fail at the start."""
     path = os.path.abspath(path)

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from job_wrapper.analysis.bisection import Trial
 from job_wrapper.cli import arguments as types
 from job_wrapper.cli.arguments import Parser
-from job_wrapper.cli.running import add_image_flags
+from job_wrapper.cli.running import add_placement_flags
 from job_wrapper.cli.selection import add_suite_flag, suite_files
 from job_wrapper.errors import Refusal
 from job_wrapper.record.context import Purpose
@@ -100,8 +100,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         help=f"a good commit must pass N times (default: 1, or {RUNS_IF_FLAKY} for a flaky test)",
     )
     add_test_flags(parser)
-    add("--address", help="the back end's address, where it has one")
-    add_image_flags(add)
+    add_placement_flags(add)
     options = parser.parse_args(arguments)
     bounds = [bound for bound in (options.min, options.max) if bound is not None]
     if bounds and not options.metric:

@@ -1,13 +1,12 @@
 """job-wrapper report"""
 
 import argparse
-import os
 import time
 from pathlib import Path
 
 from job_wrapper.cli import arguments as types
 from job_wrapper.cli.arguments import Parser
-from job_wrapper.cli.selection import add_suite_flag, suite_files
+from job_wrapper.cli.selection import add_suite_flag, has_suite, suite_files
 from job_wrapper.errors import Refusal
 from job_wrapper.record.files import overwrite
 from job_wrapper.record.home import home
@@ -15,7 +14,6 @@ from job_wrapper.record.text import printable
 from job_wrapper.reporting.display import warn
 from job_wrapper.store.remote import is_uri
 from job_wrapper.suite import load_suite, select
-from job_wrapper.suite.schema.test import DEFAULT_SUITE
 from job_wrapper.units import format_size
 from job_wrapper.web.report import build_report
 from job_wrapper.web.source import DataSource
@@ -69,9 +67,9 @@ def add_source_arguments(parser: Parser) -> None:
 
 
 def source_from(options: argparse.Namespace) -> DataSource:
-    """With the suite that `release` would take, if there is one."""
+    """Return the source, with the suite that `release` would take if there is one."""
     source: DataSource = options.source
-    if options.suite or options.filter or options.max_age or os.path.lexists(DEFAULT_SUITE):
+    if has_suite(options) or options.filter or options.max_age:
         source.suite = load_suite(suite_files(options))
         select(source.suite.tests, filters=options.filter)  # It refuses a bad filter.
     source.suite_flags = [f"--suite={path}" for path in options.suite]

@@ -165,11 +165,7 @@ def _parser() -> Parser:
     add = parser.add_argument_group("delivery (file://, s3:// or gs://)").add_argument
     add("--upload", type=types.prefix_uri, metavar="URI", help="mirror the run to URI/NAME/ID/")
     types.add_upload_timeout(add, "the limit for all uploads together")
-    add(
-        "--require-upload",
-        action="store_true",
-        help="do not start if the store cannot be written; exit 75 if an upload fails",
-    )
+    types.add_require_upload(add)
     for kind in _RAYS_OBJECTS:
         purpose = f"the object to write the {kind} file to"
         add(f"--{kind}-cloud-storage-uri", type=types.object_uri, metavar="URI", help=purpose)

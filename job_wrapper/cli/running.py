@@ -19,7 +19,8 @@ from job_wrapper.runner.stages.requests import render_request
 from job_wrapper.units import parse_duration
 
 
-def add_image_flags(add: Callable[..., object]) -> None:
+def add_placement_flags(add: Callable[..., object]) -> None:
+    add("--address", help="the back end's address, where it has one")
     add(
         "--image",
         type=types.not_empty,
@@ -37,8 +38,7 @@ def add_image_flags(add: Callable[..., object]) -> None:
 def add_running_flags(parser: Parser) -> None:
     add = parser.add_argument_group("where and how").add_argument
     add("--backend", help="where to run (default: the test's `backend`, or local)")
-    add("--address", help="the back end's address, where it has one")
-    add_image_flags(add)
+    add_placement_flags(add)
     add("--jobs", "-j", type=types.count, default=1, metavar="N", help="how many tests at once")
     add(
         "--timeout",
@@ -67,11 +67,7 @@ def add_running_flags(parser: Parser) -> None:
     add = parser.add_argument_group("the record").add_argument
     add("--upload", type=types.prefix_uri, metavar="URI", help="mirror each run to URI/NAME/ID/")
     types.add_upload_timeout(add, "the limit for each run's uploads")
-    add(
-        "--require-upload",
-        action="store_true",
-        help="do not start if the store cannot be written; exit 75 if an upload fails",
-    )
+    types.add_require_upload(add)
     add("--junit", metavar="FILE", help="write the verdicts as JUnit XML")
     add("--summary-file", metavar="FILE", help="append each summary to it as one JSON line")
     parser.add_json_flag()

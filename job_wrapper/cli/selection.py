@@ -40,8 +40,12 @@ def add_selection_flags(parser: argparse.ArgumentParser) -> None:
     add("--smoke-test", action="store_true", help="the tests' smoke forms")
 
 
+def has_suite(options: argparse.Namespace) -> bool:
+    return bool(options.suite) or os.path.lexists(DEFAULT_SUITE)
+
+
 def suite_files(options: argparse.Namespace) -> list[Path]:
-    if not (options.suite or os.path.lexists(DEFAULT_SUITE)):
+    if not has_suite(options):
         raise Refusal(
             f"there is no {DEFAULT_SUITE} here; name a suite with --suite FILE", BAD_SUITE
         )

@@ -1,12 +1,11 @@
 """job-wrapper waive"""
 
 import argparse
-import os
 from dataclasses import asdict
 
 from job_wrapper.analysis.waivers import Waiver
 from job_wrapper.cli.arguments import Parser, days_or_hours
-from job_wrapper.cli.selection import add_suite_flag, suite_files
+from job_wrapper.cli.selection import add_suite_flag, has_suite, suite_files
 from job_wrapper.errors import Refusal
 from job_wrapper.history import Filter, Index, list_runs, open_history
 from job_wrapper.history.notes import LONGEST_REASON
@@ -16,7 +15,6 @@ from job_wrapper.record.text import printable
 from job_wrapper.reporting.display import print_json, warn
 from job_wrapper.suite import load_suite
 from job_wrapper.suite.faults import did_you_mean
-from job_wrapper.suite.schema.test import DEFAULT_SUITE
 
 
 def main(arguments: list[str]) -> int:
@@ -25,15 +23,14 @@ def main(arguments: list[str]) -> int:
     name, reason = masker.mask_name(options.name), printable(masker.mask_text(options.reason))
     index = open_history(options.upload, [name], warn)
     if options.end:
-        if not (ended := end_waivers(index, name, reason, options.branch, options.upload)):
+        waivers = end_waivers(index, name, reason, options.branch, options.upload)
+        if not waivers:
             raise Refusal(f"{name!r} has no waiver in force{_where(options)}")
-        for waiver in ended:
-            _print(waiver, "This waiver has ended. ", options)
     else:
         _check_known(index, name, options)
-        _print(
-            waive(index, name, reason, options.seconds, options.branch, options.upload), "", options
-        )
+        waivers = [waive(index, name, reason, options.seconds, options.branch, options.upload)]
+    for waiver in waivers:
+        _print(waiver, options)
     return 0
 
 
@@ -69,8 +66,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 def _check_known(index: Index, name: str, options: argparse.Namespace) -> None:
     if list_runs(index, Filter(name), 1).runs:
         return
-    has_suite = options.suite or os.path.lexists(DEFAULT_SUITE)
-    names = [test.name for test in load_suite(suite_files(options)).tests] if has_suite else []
+    tests = load_suite(suite_files(options)).tests if has_suite(options) else ()
+    names = [test.name for test in tests]
     if options.name not in names:
         hint = did_you_mean(options.name, names)
         raise Refusal(f"{name!r} has no run{_where(options)} and is in no suite here{hint}")
@@ -80,10 +77,11 @@ def _where(options: argparse.Namespace) -> str:
     return f" at {options.upload}" if options.upload else " on this machine"
 
 
-def _print(waiver: Waiver, preface: str, options: argparse.Namespace) -> None:
+def _print(waiver: Waiver, options: argparse.Namespace) -> None:
     if options.json:
         print_json(asdict(waiver) | {"has_ended": options.end})
     else:
+        preface = "This waiver has ended. " if options.end else ""
         print(printable(f"{waiver.test}: {preface}{waiver.sentence()}"))
     if not options.upload:
         warn("that holds on this machine only; with --upload URI it holds for everyone")
