@@ -148,7 +148,7 @@ def _step_options(options: argparse.Namespace) -> StepOptions:
 
 
 def _release_arguments(options: argparse.Namespace) -> list[str]:
-    """The selection, and not its tests, so that one without a step counts as missing."""
+    """`release` gets the selection and not its tests, so a test without a step is missing."""
     given = {
         "frequency": [options.frequency],
         "team": options.team,

@@ -41,7 +41,7 @@ def _print_log(folder: RunFolder, follow: bool) -> None:
 
 
 def _is_under_way(folder: RunFolder) -> bool:
-    """Asks the lock and not the summary: the log of a damaged record is still worth reading."""
+    """Ask the lock and not the summary: the log of a damaged record is still worth reading."""
     if not folder.is_under_way:
         return False
     with folder.claimed_if_free() as abandoned:

@@ -80,7 +80,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _records(references: list[str], all_local: bool, transfers: Transfers) -> Iterator[RunRecord]:
-    """One at a time, since a store may hold more than this machine can."""
+    """Yield the records one at a time, since a store may hold more than this machine can."""
     for reference in references:
         faults, is_empty = len(transfers.faults), True
         if is_uri(reference):

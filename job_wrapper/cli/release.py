@@ -146,7 +146,7 @@ def _check_known(
 def _tests(
     options: argparse.Namespace, repository: Repository | None, commit: str | None
 ) -> list[Test]:
-    """The selected tests in their full forms. With a repository, the commit's own suite."""
+    """Return the selected tests' full forms: from the commit's own suite, given a repository."""
     with suite_at(suite_files(options), repository, commit) as files:
         suite, selected = selected_tests(argparse.Namespace(**vars(options) | {"suite": files}))
     full_forms = first_by_name(suite.tests)

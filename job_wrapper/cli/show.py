@@ -95,7 +95,7 @@ def _print_overview(record: RunRecord, folder: str | None, uri: str | None) -> N
 
 
 def _print_metrics(record: RunRecord) -> None:
-    """Those of the cases stand in their own table."""
+    """A case's metrics are left out, since the table of cases has them."""
     in_cases = {f"{case.name}.{key}" for case in record.cases for key in case.metrics}
     metrics = [each for each in record.measured.metrics if each.name not in in_cases]
     print_section(map(cells_of, metrics[:_MOST_METRICS]), *HEADERS)

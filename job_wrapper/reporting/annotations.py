@@ -38,7 +38,7 @@ def post_markdown(
 
 def report_to_ci(reports: list[TestReport], session: Session) -> Iterator[str]:
     """Yield a sentence for each report that could not be made. None of them changes a verdict."""
-    results, sections = [report.result for report in reports], _sections(reports)
+    results, sections = [report.result for report in reports], list(_sections(reports))
     yield from _write_step_summary([_table(results), *sections])
     yield from _annotate(sections, [result.name for result in results], _style(results), session)
 
@@ -54,7 +54,7 @@ def _style(results: list[TestResult]) -> Style:
 
 
 def _write_step_summary(sections: list[str]) -> Iterator[str]:
-    """In GitHub Actions only. It yields why it could not."""
+    """Add to the step's summary, if this is GitHub Actions. Yield why that failed, if it did."""
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with open(path, "ab") as summary:
@@ -66,7 +66,7 @@ def _write_step_summary(sections: list[str]) -> Iterator[str]:
 def _annotate(
     sections: list[str], subject: object, style: Style, session: Session
 ) -> Iterator[str]:
-    """In Buildkite only. It replaces the step's earlier annotation on the same subject."""
+    """Annotate the build, if this is Buildkite. Yield why that failed, if it did."""
     if sections and os.environ.get("BUILDKITE") and shutil.which("buildkite-agent"):
         command = ["buildkite-agent", "annotate", "--context", _context(subject), "--style", style]
         if cause := _tell_agent(command, _within_limit(sections), session):
@@ -101,19 +101,17 @@ def _context(subject: object) -> str:
     return f"job-wrapper-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
 
 
-def _sections(reports: list[TestReport]) -> list[str]:
-    sections = []
+def _sections(reports: list[TestReport]) -> Iterator[str]:
     for report in reports:
-        name, verdict = markdown_text(report.result.name), (result := report.result).verdict
+        result = report.result
+        name, verdict = markdown_text(result.name), result.verdict
         if report.diagnosis:
-            sections.append(_markdown(report.diagnosis))
+            yield _markdown(report.diagnosis)
         # A retry that passes must replace what the job before it said of a failure.
         elif result.passed and (result.attempts[-1].context.attempt or 1) > 1:
-            reason = markdown_text(verdict.reason)
-            sections.append(f"### {name}: {verdict.status.value}\n\n{reason}")
+            yield f"### {name}: {verdict.status.value}\n\n{markdown_text(verdict.reason)}"
         if lacking := [markdown_text(str(each)) for each in undelivered_of(result)]:
-            sections.append("\n\n".join([f"### {name}: undelivered", *lacking]))
-    return sections
+            yield "\n\n".join([f"### {name}: undelivered", *lacking])
 
 
 def _table(results: list[TestResult]) -> str:

@@ -18,7 +18,7 @@ def command_line(*words: str) -> str:
 def bisect_command(
     name: str, good: str | None, bad: str | None, flags: Iterable[str] = ()
 ) -> str | None:
-    """None if there is no range of commits to search."""
+    """Return None if there is no range of commits to search."""
     if not (good and bad) or good == bad:
         return None
     return command_line("bisect", as_argument(name), good[:12], bad[:12], *flags)

@@ -39,7 +39,7 @@ def gap_in(case: CaseGap) -> str:
 
 
 def in_brief(comparison: Comparison) -> str:
-    """Only what is notably worse or different, and a few of each kind."""
+    """Say only what is notably worse or different, and only a few of each kind."""
     kinds = (
         [_difference(each) for each in comparison.metrics if _is_notable(each)],
         [f"{case.name}: {gap_in(case)}" for case in comparison.cases],

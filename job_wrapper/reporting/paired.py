@@ -99,7 +99,7 @@ def _function_rows(result: PairedResult) -> Iterator[list[str]]:
 
 
 class ProgressLines(Progress):
-    """For a log: now and then, a line on the metric that looks worst."""
+    """Progress for a log: now and then, a line on the metric that looks worst."""
 
     def __init__(self) -> None:
         self._due = 0.0
@@ -119,7 +119,7 @@ class ProgressLines(Progress):
 
 
 class LiveIntervals(ProgressLines):
-    """For a terminal. It is drawn only between runs, so that it takes no time from them."""
+    """Progress for a terminal. It is drawn only between runs, so as to take no time from them."""
 
     def __init__(self, budget: float) -> None:
         self._budget = budget

@@ -57,7 +57,7 @@ class ReleaseReport:
         return printable("\n".join([*lines, self.headline]))
 
     def as_markdown(self) -> list[str]:
-        """Whole blocks, the most urgent first, so that any number of them is a document."""
+        """The blocks are whole, the most urgent first, so that any number of them is a document."""
         blocks = [f"## {markdown_text(self.headline)}"]
         for heading, entries in self._sections():
             blocks.append(f"### {markdown_text(heading)}")
@@ -176,7 +176,7 @@ class ReleaseReport:
 
 
 def _exactly(name: str) -> list[str]:
-    """For a command that takes a test's exact name, and no glob."""
+    """Return the arguments for a command that takes a test's exact name, and no glob."""
     return ["--", name] if name.startswith("-") else [name]
 
 

@@ -17,6 +17,7 @@ LATE_SECONDS = 0.01
 PERCENTS = (5, *range(10, 100, 10), 95, 99)
 _STATISTICS = ("mean", "min", *(f"p{percent}" for percent in PERCENTS), "max")
 _LONGEST_BAR = 40
+_MOST_BARS = 10
 
 MOST_EXACT = 100_000
 RELATIVE_ERROR = 0.001
@@ -44,10 +45,8 @@ class Latencies:
     def add(self, seconds: float) -> None:
         self.count += 1
         self.total += seconds
-        if seconds < self.least:
-            self.least = seconds
-        if seconds > self.most:
-            self.most = seconds
+        self.least = min(self.least, seconds)
+        self.most = max(self.most, seconds)
         # Buckets are filled from the start, since filling them later would stall the requests.
         self._buckets[math.floor(math.log(seconds or _SHORTEST) * _PER_LOG)] += 1
         if self.count <= MOST_EXACT:
@@ -64,11 +63,11 @@ class Latencies:
 
         return [at((self.count - 1) * percent / 100) for percent in percents]
 
-    def histogram(self, most_bars: int = 10) -> list[Bar]:
+    def histogram(self) -> list[Bar]:
         """The bars widen by a constant factor, so that a long tail does not hide the bulk."""
         if not self.count:
             return []
-        bars = min(most_bars, self.count) if self.most > self.least else 1
+        bars = min(_MOST_BARS, self.count) if self.most > self.least else 1
         least = self.least or _SHORTEST
         inner = [least * (self.most / least) ** (step / bars) for step in range(1, bars)]
         heights = [0] * bars
