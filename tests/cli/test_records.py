@@ -33,6 +33,12 @@ def test_an_empty_record_is_no_error(shell):
         assert (done.code, done.stdout, done.stderr) == (0, "", "")
 
 
+def test_prune_and_upload_say_what_they_did(shell):
+    shell.run("true")
+    assert shell("upload").stdout == "Nothing is waiting to be sent.\n"
+    assert shell("prune", "--keep", "0").stdout == "Deleted 1 of 1 run(s).\n"
+
+
 def test_runs_are_listed_and_found_by_id_prefix_or_last(shell):
     first, second = (shell.run(f"exit {n}", "--name", f"t{n}").summary for n in (0, 1))
     assert shell("runs", "--json").objects == [first, second]
@@ -85,7 +91,8 @@ def test_a_pruned_run_can_be_read_and_fetched_again(shell):
     root = f"file://{shell.root}/store"
     summary = shell.run(BENCHMARK, "--name", "t", "--upload", root).summary
     uri, log = f"{root}/t/{summary['run_id']}", shell("logs", "last").stdout
-    assert shell("prune", "--keep", "0").stdout == "Deleted 1 of 1 run(s).\n"
+    pruned = {"run_id": summary["run_id"], "deleted": True, "kept": None}
+    assert shell("prune", "--keep", "0", "--json").objects == [pruned]
     assert shell("logs", uri).stdout == log
     fetched = {"run_id": summary["run_id"], "folder": str(shell.folder(summary))}
     assert shell("fetch", uri, "--json").objects == [fetched]

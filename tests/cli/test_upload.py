@@ -40,8 +40,8 @@ def test_it_sends_every_waiting_run_and_may_be_repeated(shell, store):
     assert stored == [summary | arrived for summary in summaries] == shell("runs", "--json").objects
     assert json.loads((shell.dir / "output.json").read_text()) == summaries[-1]
 
-    again = shell("upload")
-    assert (again.code, again.stdout) == (0, "Nothing is waiting to be sent.\n")
+    again = shell("upload", "--json")
+    assert (again.code, again.objects) == (0, [])
 
 
 def test_it_sends_only_the_rest_and_brings_the_stored_summary_up_to_date(shell, s3):

@@ -150,9 +150,14 @@ def test_ingested_labels_are_versions(shell, suite):
     for label, seconds in (("1.0", 20), ("2.0", 10)):
         (shell.dir / "reads.json").write_text(f'{{"time": {seconds}}}')
         shell("ingest", "--label", label, "reads.json")
-    done = shell("release", "2.0", "--since", "1.0")
+    done = shell("release", "2.0", "--since", "1.0", "--json")
     assert done.code == 0, done.stderr
-    assert re.search(r"Better since 1.0\n  reads .* 20 to 10", done.stdout)
+    test, answer = done.objects
+    [change] = test["since"]["metrics"]
+    assert (test["name"], answer["since"]) == ("reads", "1.0")
+    assert (change["before"], change["after"], change["is_worse"]) == (20, 10, False)
+    report = shell("release", "2.0", "--since", "1.0").stdout
+    assert re.search(r"Better since 1.0\n  reads .* 20 to 10", report)
 
 
 def test_a_triggered_test_that_nobody_waits_for_counts(team, suite):
