@@ -96,31 +96,16 @@ class ImageBuilder:
         self._process: subprocess.Popen[str] | None = None
         self._engine = ""
 
-    def provide(
-        self,
-        image: Image,
-        folder: Path,
-        note: Callable[[str], None],
-        logins: Sequence[Login] = (),
-        *,
-        job: Job | None = None,
-    ) -> str:
-        """Return a reference as it is, or build the image and return it by digest.
-
-        The image gets no secret of this process, nor any of `job`.
-        """
+    def provide(self, image: Image, job: Job, note: Callable[[str], None]) -> str:
+        """Return a reference as it is, or build the image and return it by digest."""
         if isinstance(image, str):
             return image
-        return self.publish(read_recipe(image, folder), note, logins, job=job)
+        return self.publish(read_recipe(image, job.test.folder), job, note)
 
     def publish(
-        self,
-        recipe: Recipe,
-        note: Callable[[str], None],
-        logins: Sequence[Login],
-        *,
-        job: Job | None = None,
+        self, recipe: Recipe, job: Job, note: Callable[[str], None], logins: Sequence[Login] = ()
     ) -> str:
+        """Build and push the image, which gets no secret of this process or of `job`."""
         with self._locked(recipe.name):
             self._engine = self._engine or self._find_engine()
             try:

@@ -71,7 +71,7 @@ def build(registry, base, tmp_path):
 
 def provide(build, folder):
     notes = []
-    return ImageBuilder().provide(build, folder, notes.append), notes
+    return ImageBuilder().provide(build, make_job(folder, "true", {}), notes.append), notes
 
 
 @pytest.mark.parametrize("engine", ["podman", "docker"])
@@ -210,7 +210,7 @@ def test_cancel_stops_a_build(build, tmp_path):
             return [child for child in children if child.cmdline() == ["sleep", "47"]]
 
     with ThreadPoolExecutor() as pool:
-        building = pool.submit(builder.provide, build, tmp_path, print)
+        building = pool.submit(builder.provide, build, make_job(tmp_path, "true", {}), print)
         running = wait_for(sleepers)
         builder.cancel()
         with pytest.raises(Refusal, match="cancelled"):

@@ -236,8 +236,7 @@ class AnyscaleBackend(Backend):
     def _begin_submit(self, job: Job, handle: Handle) -> "Future[str]":
         submission = self._submission_of(job)
         wanted = submission.image
-        folder = job.test.folder
-        image = self._builder.provide(wanted, folder, self.note, job=job) if wanted else None
+        image = self._builder.provide(wanted, job, self.note) if wanted else None
         config = submission.stage(_staging(handle) / "working_dir", image)
         if self._cancelled.is_set():
             raise Refusal("the job was cancelled before it was sent", Code.SUBMISSION)

@@ -136,14 +136,10 @@ def masker_for(job: Job) -> Masker:
 
 
 class SecretFilter:
-    """Keeps known secrets out of the files that go to a cluster or into an image.
+    """Keeps a job's known secrets out of the files that go to a cluster or into an image."""
 
-    Without a job, it knows only the secrets of this process's environment.
-    """
-
-    def __init__(self, job: Job | None = None) -> None:
-        self._job = job
-        self._masker = masker_for(job) if job else Masker.for_environment()
+    def __init__(self, job: Job) -> None:
+        self._job, self._masker = job, masker_for(job)
         self._notices: list[str] = []
 
     @property
@@ -157,7 +153,6 @@ class SecretFilter:
 
     def working_dir(self, ignore_files: tuple[str, ...] = (".gitignore",)) -> dict[str, Path]:
         """The files of the job's folder that are sent, by relative path. Raises Refusal."""
-        assert self._job
         folder, inputs = Path(self._job.plan.working_dir or "."), self._job.test.inputs or ()
         files = list_working_dir(folder, ignore_files, inputs=inputs)
         with reading_working_dir():
@@ -194,7 +189,7 @@ class SecretFilter:
 
         The job gets its own environment as variables, and could not mask another's secrets.
         """
-        if not self._job or path.suffix != ".env":
+        if path.suffix != ".env":
             return False
         found = find_env_file(self._job.test.source.file.parent, path.stem)
         if not (found and found.samefile(path)):

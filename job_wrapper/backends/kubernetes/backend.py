@@ -72,9 +72,7 @@ class KubernetesBackend(Backend):
 
     def submit(self, job: Job, handle: Handle) -> Handle:
         cluster, payload = self._connection.cluster(handle), self._payload(job)
-        self._image = self._image or self._builder.provide(
-            image_of(job), job.test.folder, self.note, job=job
-        )
+        self._image = self._image or self._builder.provide(image_of(job), job, self.note)
         # The Job comes first, so that a Secret is never without an owner that expires.
         try:
             created = cluster.create_once(cluster.jobs_path, _job_object(job, payload, self._image))

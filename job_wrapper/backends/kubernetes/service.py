@@ -108,10 +108,8 @@ class KubernetesService(ServiceHost):
             version, kind, _ = handle["objects"][paths.index(None)]
             message = f"the cluster has no {kind} of {version} that lives in a namespace"
             raise bad_config(f"{message}; is its operator installed?")
-        job, wanted = deployment.job, planned.image
-        image = (
-            self._builder.provide(wanted, job.test.folder, self.note, job=job) if wanted else None
-        )
+        wanted = planned.image
+        image = self._builder.provide(wanted, deployment.job, self.note) if wanted else None
         objects = planned.objects(cluster.namespace, image)
         if [_reference(each) for each in objects] != handle["objects"]:
             raise bad_config("the manifest must name the same objects each time")

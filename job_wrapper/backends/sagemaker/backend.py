@@ -230,7 +230,7 @@ class SageMakerBackend(Backend):
         image = resources.image[0]
         if recipe := _recipe(job, resources):
             recipe, logins = prepare_push(aws, recipe)
-            image = self._builder.publish(recipe, self.note, logins, job=job)
+            image = self._builder.publish(recipe, job, self.note, logins)
         if resources.section.create_role and ensure_role(aws, resources):
             self.note(f"Created the role {resources.role_arn}.")
         payload, kit = self._read(job, resources), pack_kit(job, resources)
