@@ -1,25 +1,19 @@
-"""Which files of a folder git or docker would ignore."""
+"""Which files of a folder git would ignore."""
 
 import contextlib
 import os
-import posixpath
 import re
 import subprocess
-from collections.abc import Iterator
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from job_wrapper.backends.contract import bad_config
 from job_wrapper.suite.schema.test import repository_root
 
 # Sets of git's patterns, each with the folder that it starts from, the nearest first.
 Rules = list[tuple[Path, GitIgnoreSpec]]
 
-DOCKER_IGNORE = ".dockerignore"
-
 _GIT_SECONDS = 30
-_WILDCARDS = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
 def read_rules(file: Path) -> GitIgnoreSpec:
@@ -103,36 +97,3 @@ def _is_a_pattern(line: str) -> bool:
     except (ValueError, re.error):
         return False
     return True
-
-
-def docker_context(context: Path) -> Iterator[tuple[str, Path]]:
-    """The files, links and folders that the build can see, each folder before what is in it."""
-    rules = _docker_rules(context / DOCKER_IGNORE)
-    has_exceptions = any(keeps for _, keeps in rules)
-    for parent, folders, files in os.walk(context):
-        for name in [*folders, *files]:
-            path = Path(parent, name)
-            relative = path.relative_to(context).as_posix()
-            if next((keeps for rule, keeps in reversed(rules) if rule.fullmatch(relative)), True):
-                yield relative, path
-            elif name in folders and not has_exceptions:
-                folders.remove(name)
-
-
-def _docker_rules(path: Path) -> list[tuple[re.Pattern[str], bool]]:
-    """Read a .dockerignore. Unlike git's, each of its patterns starts at the top of the context."""
-    text = path.read_text("utf-8-sig", "surrogateescape") if path.is_file() else ""
-    rules = []
-    for line in text.splitlines():
-        if line.startswith("#") or not (pattern := line.strip().removeprefix("!").strip()):
-            continue
-        pieces = re.findall(r"\*\*/|\*\*|\[[^\]]+\]|\\?.", posixpath.normpath(pattern).lstrip("/"))
-        expression = "".join(
-            _WILDCARDS.get(piece) or (piece if len(piece) > 2 else re.escape(piece[-1]))
-            for piece in pieces
-        )
-        try:
-            rules.append((re.compile(f"{expression}(/.*)?"), line.strip().startswith("!")))
-        except re.error:
-            raise bad_config(f"{path}: {pattern!r} is not a pattern") from None
-    return rules

@@ -19,7 +19,8 @@ from job_wrapper.backends.contract import (
     UnconfirmedSubmit,
     bad_config,
 )
-from job_wrapper.backends.images import ImageBuilder, Recipe, read_recipe
+from job_wrapper.backends.image_recipe import Recipe, read_recipe
+from job_wrapper.backends.images import ImageBuilder
 from job_wrapper.backends.sagemaker import records
 from job_wrapper.backends.sagemaker.aws import (
     Aws,

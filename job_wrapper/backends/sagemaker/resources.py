@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from job_wrapper.backends.contract import Fault, bad_config
-from job_wrapper.backends.images import Login, Recipe
+from job_wrapper.backends.image_recipe import Recipe
+from job_wrapper.backends.images import Login
 from job_wrapper.backends.sagemaker.aws import Aws, explained, ignoring, partition_of
 from job_wrapper.backends.sagemaker.monitoring import LOG_GROUP
 from job_wrapper.errors import Refusal
