@@ -1,6 +1,8 @@
 """A test as a Kubernetes Job with one pod."""
 
+import contextlib
 import math
+import re
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -17,16 +19,15 @@ from job_wrapper.backends.contract import (
 )
 from job_wrapper.backends.images import ImageBuilder, image_name
 from job_wrapper.backends.kubernetes import pod_state
-from job_wrapper.backends.kubernetes.api import (
+from job_wrapper.backends.kubernetes.api import NotConnected, Object, ignoring
+from job_wrapper.backends.kubernetes.cluster import (
     Cluster,
     Connection,
-    NotConnected,
-    Object,
-    ignoring,
     labels_for,
     name_for,
     settings_of,
 )
+from job_wrapper.backends.kubernetes.login import Login
 from job_wrapper.backends.kubernetes.logs import ContainerLog
 from job_wrapper.backends.kubernetes.pod_spec import Payload, image_of, pack_kit, pod_template
 from job_wrapper.errors import Refusal
@@ -151,10 +152,23 @@ class KubernetesBackend(Backend):
         }
 
     def credentials_expiry(self, handle: Handle) -> float | None:
-        return self._connection.cluster(handle).api.expiry
+        return self._connection.cluster(handle).api.login.expiry
 
     def checked_handle(self, stored: Handle, run_id: str) -> Handle:
-        return self._connection.checked_handle(stored, run_id)
+        """Another machine's kubeconfig may have another name for the cluster's context."""
+        name, namespace = stored["name"], stored["namespace"]
+        is_plain = all(re.fullmatch("[a-z0-9-]+", each) for each in (name, namespace))
+        if not (is_plain and name.endswith(run_id) and stored["run_id"] == run_id):
+            raise ValueError("it names another job")
+        for context in [self.address] if self.address else [stored["context"], None]:
+            with contextlib.suppress(Refusal):
+                if (login := Login(context)).server == stored["server"]:
+                    return stored | {"context": login.context}
+        raise Refusal(
+            f"the job is on {stored['server']}; give a context of your kubeconfig for that server "
+            "with --address",
+            Code.SETUP,
+        )
 
     def _kit(self, job: Job) -> kit.Kit:
         self._packed = self._packed or pack_kit(job)

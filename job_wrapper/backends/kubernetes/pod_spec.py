@@ -10,7 +10,8 @@ from typing import Any
 
 from job_wrapper.backends import kit
 from job_wrapper.backends.contract import Job, bad_config
-from job_wrapper.backends.kubernetes.api import WORKLOAD_ANNOTATION, Object, labels_for, settings_of
+from job_wrapper.backends.kubernetes.api import Object
+from job_wrapper.backends.kubernetes.cluster import WORKLOAD_ANNOTATION, labels_for, settings_of
 from job_wrapper.suite.schema.backends import Image
 from job_wrapper.units import format_size
 

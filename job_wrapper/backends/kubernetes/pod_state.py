@@ -1,7 +1,8 @@
 """What the status of a pod or a service's object says: its fault, its readiness, its address."""
 
 from job_wrapper.backends.contract import Fault, OutOfMemory
-from job_wrapper.backends.kubernetes.api import WORKLOAD_ANNOTATION, Cluster, Object
+from job_wrapper.backends.kubernetes.api import Object
+from job_wrapper.backends.kubernetes.cluster import WORKLOAD_ANNOTATION, Cluster
 from job_wrapper.record.verdict import Code
 
 _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")

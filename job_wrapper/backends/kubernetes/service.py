@@ -10,12 +10,10 @@ from typing import Any
 from job_wrapper.backends.contract import Fault, Handle, bad_config
 from job_wrapper.backends.images import ImageBuilder, image_name
 from job_wrapper.backends.kubernetes import pod_state
-from job_wrapper.backends.kubernetes.api import (
+from job_wrapper.backends.kubernetes.api import Object, group_path, ignoring
+from job_wrapper.backends.kubernetes.cluster import (
     Cluster,
     Connection,
-    Object,
-    group_path,
-    ignoring,
     labels_for,
     owned_by,
     settings_of,

@@ -9,7 +9,8 @@ from typing import Any
 
 from job_wrapper.backends.contract import bad_config
 from job_wrapper.backends.kit import Kit, split_variables
-from job_wrapper.backends.kubernetes.api import Object, labels_for, name_for, settings_of
+from job_wrapper.backends.kubernetes.api import Object
+from job_wrapper.backends.kubernetes.cluster import labels_for, name_for, settings_of
 from job_wrapper.backends.kubernetes.pod_spec import (
     Payload,
     image_of,

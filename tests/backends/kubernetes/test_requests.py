@@ -13,8 +13,9 @@ import pytest
 
 from job_wrapper.backends import CredentialsRefused, Fault, UnconfirmedSubmit
 from job_wrapper.backends.kubernetes import pod_spec, pod_state
-from job_wrapper.backends.kubernetes.api import Api, name_for
+from job_wrapper.backends.kubernetes.api import Api
 from job_wrapper.backends.kubernetes.backend import KubernetesBackend
+from job_wrapper.backends.kubernetes.cluster import name_for
 from job_wrapper.backends.kubernetes.logs import Position
 from job_wrapper.backends.kubernetes.service import KubernetesService
 from job_wrapper.backends.kubernetes.service_objects import main_object
