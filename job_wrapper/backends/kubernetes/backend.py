@@ -7,7 +7,6 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from job_wrapper.backends import kit
 from job_wrapper.backends.contract import (
     Backend,
     Fault,
@@ -51,7 +50,7 @@ class KubernetesBackend(Backend):
         super().__init__(address)
         self._connection = Connection(address)
         self._builder = ImageBuilder()
-        self._packed: kit.Kit | None = None
+        self._payload: Payload | None = None
         self._image: str | None = None
         self._pod: Object | None = None  # as it was last seen
         self._log: ContainerLog | None = None
@@ -59,20 +58,20 @@ class KubernetesBackend(Backend):
         self._has_run = self._has_ended = self._has_unread_log = False
 
     def render(self, job: Job) -> dict[str, Any]:
-        settings, payload = settings_of(job), self._payload(job)
+        settings, payload = settings_of(job), self._payload_of(job)
         return {
             "context": self.address or settings.context,
             "namespace": settings.namespace,
             "job": _job_object(job, payload, image_name(image_of(job), job.test.folder)),
             "secrets": payload.secrets(masked=True),
-            "kit": self._kit(job).describe(),
+            "kit": payload.kit.describe(),
         }
 
     def handle(self, job: Job) -> Handle:
         return self._connection.handle(job, name_for(job.test.name, job.run_id))
 
     def submit(self, job: Job, handle: Handle) -> Handle:
-        cluster, payload = self._connection.cluster(handle), self._payload(job)
+        cluster, payload = self._connection.cluster(handle), self._payload_of(job)
         self._image = self._image or self._builder.provide(image_of(job), job, self.note)
         # The Job comes first, so that a Secret is never without an owner that expires.
         try:
@@ -170,15 +169,10 @@ class KubernetesBackend(Backend):
             Code.SETUP,
         )
 
-    def _kit(self, job: Job) -> kit.Kit:
-        self._packed = self._packed or pack_kit(job)
-        return self._packed
-
-    def _payload(self, job: Job) -> Payload:
-        packed = self._kit(job)
-        return Payload(
-            name_for(job.test.name, job.run_id), job.run_id, packed.secrets, packed.files
-        )
+    def _payload_of(self, job: Job) -> Payload:
+        name = name_for(job.test.name, job.run_id)
+        self._payload = self._payload or Payload(name, job.run_id, pack_kit(job))
+        return self._payload
 
     def _status_of(self, cluster: Cluster, job: Object | None, pod: Object) -> JobStatus:
         container = pod_state.workload_of(pod)

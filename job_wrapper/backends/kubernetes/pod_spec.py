@@ -4,12 +4,11 @@ import base64
 import contextlib
 import os
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from job_wrapper.backends import kit
 from job_wrapper.backends.contract import Job, bad_config
+from job_wrapper.backends.kit import Kit, entry_command, pack, stop_seconds
 from job_wrapper.backends.kubernetes.api import Object
 from job_wrapper.backends.kubernetes.cluster import WORKLOAD_ANNOTATION, labels_for, settings_of
 from job_wrapper.suite.schema.backends import Image
@@ -23,7 +22,7 @@ _PARTS, _KIT = "/job-wrapper/parts", "/job-wrapper/kit"
 # A node keeps the order of lines only within one stream. Process 1 gets no signal without a trap.
 _JOIN_AND_START = f"""exec 2>&1; trap 'exit 143' TERM; set -e
 for part in {_PARTS}/*.000; do whole=${{part%.000}}; cat "$whole".* > "{_KIT}/${{whole##*/}}"; done
-exec {" ".join(kit.entry_command(_KIT))}"""
+exec {" ".join(entry_command(_KIT))}"""
 _DO_NOT_DISRUPT = {"karpenter.sh/do-not-disrupt": "true"}
 _DO_NOT_EVICT = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
 # These are the node labels by which a pod asks GKE for Spot capacity.
@@ -37,15 +36,14 @@ _GKE_SPOT = {
 
 @dataclass(frozen=True)
 class Payload:
-    """What a pod is given through Secrets: variables, and a kit's files if it runs one."""
+    """A kit as a pod is given it, through Secrets. One that starts no wrapper has no files."""
 
     name: str
     run_id: str
-    variables: Mapping[str, str]
-    files: Mapping[str, bytes]
+    kit: Kit
 
     def __post_init__(self) -> None:
-        sizes = {name: len(os.fsencode(f"{name}={text}")) for name, text in self.variables.items()}
+        sizes = {key: len(os.fsencode(f"{key}={text}")) for key, text in self.kit.secrets.items()}
         for name, size in sizes.items():
             if not re.fullmatch(r"[A-Za-z_-][\w.-]{0,252}", name, re.ASCII):
                 raise bad_config(f"Kubernetes cannot pass on a variable named {name!r}")
@@ -64,7 +62,7 @@ class Payload:
 
     def secrets(self, *, masked: bool = False) -> list[Object]:
         """List the variables' Secret first: a pod waits quietly for a volume, but not for it."""
-        variables = {name: os.fsencode(text) for name, text in self.variables.items()}
+        variables = {name: os.fsencode(text) for name, text in self.kit.secrets.items()}
         contents = ({self.variables_name: variables} if variables else {}) | self.parts()
         return [
             {
@@ -84,7 +82,7 @@ class Payload:
         """The files, cut up to fill as few Secrets as will hold them."""
         filled: list[dict[str, bytes]] = []
         room = 0
-        for name, content in self.files.items():
+        for name, content in self.kit.files.items():
             offset = number = 0
             while offset < len(content):
                 if not room:
@@ -95,10 +93,10 @@ class Payload:
         return {f"{self.name}-kit-{index}": parts for index, parts in enumerate(filled)}
 
 
-def pack_kit(job: Job, **options: Any) -> kit.Kit:
+def pack_kit(job: Job, **options: Any) -> Kit:
     with contextlib.suppress(OverflowError):
         there = settings_of(job).remote_dir
-        packed = kit.pack(job, working_dir=there, most_work_bytes=MOST_KIT_BYTES, **options)
+        packed = pack(job, working_dir=there, most_work_bytes=MOST_KIT_BYTES, **options)
         if sum(map(len, packed.files.values())) <= MOST_KIT_BYTES:
             return packed
     raise bad_config(
@@ -122,13 +120,13 @@ def pod_template(job: Job, payload: Payload, image: str, container: Object, spec
     template = settings.pod_template or {}
     variables = [
         {"name": name, "valueFrom": {"secretKeyRef": {"name": payload.variables_name, "key": name}}}
-        for name in payload.variables
+        for name in payload.kit.secrets
     ]
     ours: Object = {"image": image, "env": variables}
     if settings.resources:
         ours["resources"] = settings.resources.model_dump(exclude_none=True)
     volumes = []
-    if payload.files:
+    if payload.kit.files:
         sources = [{"secret": {"name": name}} for name in payload.parts()]
         volumes = [
             {"name": "job-wrapper-parts", "projected": {"sources": sources}},
@@ -140,7 +138,7 @@ def pod_template(job: Job, payload: Payload, image: str, container: Object, spec
             {"name": "job-wrapper-kit", "mountPath": _KIT},
         ]
     whole = merged({"name": "workload", **container}, settings.container, ours)
-    least = kit.stop_seconds(job)
+    least = stop_seconds(job)
     grace = {"terminationGracePeriodSeconds": least}
     metadata = {
         "labels": labels_for(job.run_id),
@@ -154,7 +152,7 @@ def pod_template(job: Job, payload: Payload, image: str, container: Object, spec
         {"metadata": metadata, "spec": {"volumes": volumes}},
     )
     given = pod["spec"]["terminationGracePeriodSeconds"]
-    if payload.files and not (isinstance(given, int) and given >= least):
+    if payload.kit.files and not (isinstance(given, int) and given >= least):
         raise bad_config(f"the wrapper needs a `terminationGracePeriodSeconds` of {least} or more")
     pod["spec"]["containers"] = [whole]
     return pod

@@ -82,7 +82,7 @@ class KubernetesService(ServiceHost):
             "secrets": planned.payload.secrets(masked=True),
             "objects": self._preview(deployment, namespace),
             "url": planned.url(namespace),
-            "kit": planned.kit and planned.kit.describe(),
+            "kit": planned.payload.kit.describe() if deployment.service.script else None,
         }
 
     def handle(self, deployment: Deployment) -> Handle:

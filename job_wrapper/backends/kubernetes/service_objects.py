@@ -42,8 +42,8 @@ class ServiceObjects:
         self._service, self._job = deployment.service, deployment.job
         self.name = name_for(deployment.stage, self._job.run_id)
         self.port = self._service.port or _DEFAULT_PORT
-        self.kit: Kit | None = None
         self._plain, secret = split_variables(self._job)
+        kit = Kit(files={}, secrets=secret)
         if self._service.script:
             # The runner writes a service's record, so this wrapper sends none.
             job = replace(
@@ -51,11 +51,8 @@ class ServiceObjects:
                 plan=replace(self._job.plan, destinations=Destinations()),
                 variables={**self._job.variables, "PORT": str(self.port)},
             )
-            self.kit = pack_kit(job, log_record_limit=0)
-            secret = self.kit.secrets
-        self.payload = Payload(
-            self.name, self._job.run_id, secret, self.kit.files if self.kit else {}
-        )
+            kit = pack_kit(job, log_record_limit=0)
+        self.payload = Payload(self.name, self._job.run_id, kit)
 
     @property
     def image(self) -> Image | None:
@@ -96,7 +93,7 @@ class ServiceObjects:
     def _fill(self, text: str, namespace: str, image: str | None) -> str:
         values = {"name": self.name, "namespace": namespace, "port": self.port}
         values |= {"replicas": self._service.replicas or 1, **({"image": image} if image else {})}
-        values |= {"secret": self.payload.variables_name if self.payload.variables else ""}
+        values |= {"secret": self.payload.variables_name if self.payload.kit.secrets else ""}
         return templates.render(text, self._plain, strict=True, **values)
 
     def _deployment_and_service(self, image: str) -> list[Object]:
@@ -105,7 +102,7 @@ class ServiceObjects:
         if service.ready:
             probe = {"httpGet": {"port": self.port, "path": service.ready}}
         # A kit sets the plain variables itself. Otherwise Kubernetes does, and reads $$ as $.
-        plain = {} if self.kit else self._plain | {"PORT": str(self.port)}
+        plain = {} if service.script else self._plain | {"PORT": str(self.port)}
         container = {
             "env": [{"name": k, "value": v.replace("$", "$$")} for k, v in plain.items()],
             "ports": [{"name": "http", "containerPort": self.port}],

@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from job_wrapper.backends import CredentialsRefused, Fault, UnconfirmedSubmit
+from job_wrapper.backends.kit import Kit
 from job_wrapper.backends.kubernetes import pod_spec, pod_state
 from job_wrapper.backends.kubernetes.api import Api
 from job_wrapper.backends.kubernetes.backend import KubernetesBackend
@@ -99,7 +100,7 @@ def test_a_bad_section_is_refused(tmp_path, section, words):
 )
 def test_variables_that_do_not_fit_are_refused(variables, words):
     with pytest.raises(Refusal, match=words):
-        pod_spec.Payload("name", "id", variables, {})
+        pod_spec.Payload("name", "id", Kit({}, variables))
 
 
 def test_a_folder_that_does_not_fit_is_refused(tmp_path, monkeypatch):
@@ -289,8 +290,9 @@ def requiring(term):
 )
 def test_a_pod_that_asks_gke_for_spot_does_not_forbid_eviction(tmp_path, spec, safe_to_evict):
     job = make_job(tmp_path, "true", IMAGE | {"pod_template": {"spec": spec}})
+    payload = pod_spec.Payload("a", job.run_id, Kit({}, {}))
 
-    pod = pod_spec.pod_template(job, pod_spec.Payload("a", job.run_id, {}, {}), "app:1", {}, {})
+    pod = pod_spec.pod_template(job, payload, "app:1", {}, {})
 
     annotations = pod["metadata"]["annotations"]
     assert annotations.get("cluster-autoscaler.kubernetes.io/safe-to-evict") == safe_to_evict
