@@ -1,4 +1,8 @@
-"""A service stage on Kubernetes."""
+"""A service stage on Kubernetes, which ends by itself even with nothing of ours running.
+
+Only a Job can expire. So a service's objects belong to one that has no pods, and is thus finished
+from the start. When its time to live is up, the garbage collector removes them too.
+"""
 
 import contextlib
 import math
@@ -30,42 +34,12 @@ _ORPHAN_SECONDS = 3600
 _RENEWAL_SECONDS = 300
 
 
-class Expiry:
-    """Makes a service end by itself, with nothing of ours running.
-
-    Only a Job can expire. So a service's objects belong to one that has no pods, and is thus
-    finished from the start. When its time to live is up, the garbage collector removes them too.
-    """
-
-    def __init__(self) -> None:
-        self._stopped = threading.Event()
-        self._lock = threading.Lock()
-
-    def keep_postponing(self, cluster: Cluster, handle: Handle) -> None:
-        """Put the expiry off for as long as this process lives, or until told to stop."""
-
-        def renew() -> None:
-            while not self._stopped.wait(_RENEWAL_SECONDS):
-                with self._lock, contextlib.suppress(Fault, Refusal):
-                    if not self._stopped.is_set():
-                        _expire_in(cluster, handle, _ORPHAN_SECONDS)
-
-        threading.Thread(target=renew, daemon=True).start()
-
-    def stop_postponing(self) -> None:
-        self._stopped.set()
-
-    def expire_in(self, cluster: Cluster, handle: Handle, seconds: float) -> None:
-        self.stop_postponing()
-        with self._lock:
-            _expire_in(cluster, handle, seconds)
-
-
 class KubernetesService(ServiceHost):
     def __init__(self, address: str | None) -> None:
         super().__init__(address)
         self._connection = Connection(address)
-        self._builder, self._expiry = ImageBuilder(), Expiry()
+        self._builder = ImageBuilder()
+        self._renewing, self._stop_renewing = threading.Lock(), threading.Event()
         self._planned: ServiceObjects | None = None
         self._kinds: dict[str, dict[str, Object]] = {}
         self._logs: dict[str, ContainerLog] = {}
@@ -117,7 +91,7 @@ class KubernetesService(ServiceHost):
         cluster.create_secrets(owner, planned.payload.secrets())
         for path, body in zip(paths, objects, strict=True):
             cluster.create_once(str(path), owned_by(owner, body))
-        self._expiry.keep_postponing(cluster, handle)
+        threading.Thread(target=self._renew, args=[cluster, handle], daemon=True).start()
         return handle
 
     def status(self, handle: Handle) -> ServiceStatus:
@@ -156,11 +130,14 @@ class KubernetesService(ServiceHost):
             return b"".join([*pieces, *(log.take() for log in self._logs.values())])
 
     def keep(self, handle: Handle, seconds: float) -> None:
-        self._expiry.expire_in(self._connection.cluster(handle), handle, seconds)
+        cluster = self._connection.cluster(handle)
+        self._stop_renewing.set()
+        with self._renewing:
+            _expire_in(cluster, handle, seconds)
 
     def teardown(self, handle: Handle) -> None:
         self._builder.cancel()
-        self._expiry.stop_postponing()
+        self._stop_renewing.set()
         cluster = self._connection.cluster(handle)
         try:
             for path, found in self._remaining_objects(cluster, handle):
@@ -180,6 +157,13 @@ class KubernetesService(ServiceHost):
             or any(self._remaining_objects(cluster, handle))
             or cluster.pods()
         )
+
+    def _renew(self, cluster: Cluster, handle: Handle) -> None:
+        """Put the expiry off for as long as this process lives, or until told to stop."""
+        while not self._stop_renewing.wait(_RENEWAL_SECONDS):
+            with self._renewing, contextlib.suppress(Fault, Refusal):
+                if not self._stop_renewing.is_set():
+                    _expire_in(cluster, handle, _ORPHAN_SECONDS)
 
     def _read_log(self, cluster: Cluster, pod: Object) -> bytes:
         if not pod_state.has_started(container := pod_state.workload_of(pod)):
