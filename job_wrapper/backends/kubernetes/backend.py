@@ -90,7 +90,7 @@ class KubernetesBackend(Backend):
         pod, job = next(iter(cluster.pods()), None), cluster.api.get(cluster.job_path)
         self._pod = pod or self._pod
         status = self._status_of(cluster, job, pod) if pod else self._without_pod(cluster, job)
-        if pod and pod_state.has_started(pod_state.workload_of(pod)) and not self._has_run:
+        if pod and pod_state.has_started(pod) and not self._has_run:
             # A pod that ended between two polls is shown running once, in case its log is lost.
             self._has_run, status = True, JobStatus(JobState.RUNNING)
         self._has_ended = status.state is JobState.ENDED
@@ -100,7 +100,7 @@ class KubernetesBackend(Backend):
         cluster = self._connection.cluster(handle)
         if not self._pod:
             self.status(handle)
-        if not (self._pod and pod_state.has_started(pod_state.workload_of(self._pod))):
+        if not (self._pod and pod_state.has_started(self._pod)):
             return b""
         container = pod_state.workload_of(self._pod)["name"]
         self._log = self._log or ContainerLog(cluster.api, cluster.pod_path(self._pod), container)
@@ -146,8 +146,7 @@ class KubernetesBackend(Backend):
         return {
             run_id: job["metadata"]["labels"]
             for run_id, job in self._connection.cluster(handle).jobs_with(tag, value).items()
-            if not (_failure_of(job) or pod_state.condition(job, "Complete"))
-            and "deletionTimestamp" not in job["metadata"]
+            if not _has_finished(job) and "deletionTimestamp" not in job["metadata"]
         }
 
     def credentials_expiry(self, handle: Handle) -> float | None:
@@ -175,15 +174,15 @@ class KubernetesBackend(Backend):
         return self._payload
 
     def _status_of(self, cluster: Cluster, job: Object | None, pod: Object) -> JobStatus:
-        container = pod_state.workload_of(pod)
+        phase, container = pod["status"]["phase"], pod_state.workload_of(pod)
         if fault := pod_state.start_fault(pod):
-            if "terminated" in container["state"] or pod["status"]["phase"] == "Failed":
+            if "terminated" in container["state"] or phase == "Failed":
                 return JobStatus(JobState.ENDED, str(fault), fault)
             return JobStatus(JobState.STARTING, str(fault), fault)
-        if pod["status"]["phase"] in ("Succeeded", "Failed") or "terminated" in container["state"]:
+        if phase in ("Succeeded", "Failed") or "terminated" in container["state"]:
             return _ended(job, pod)
         is_leaving = "deletionTimestamp" in pod["metadata"]
-        if not pod_state.has_started(container):
+        if not pod_state.has_started(pod):
             if is_leaving or not job:
                 return _ended(job, pod)
             return JobStatus(JobState.STARTING, pod_state.waiting_for(cluster, pod))
@@ -198,7 +197,7 @@ class KubernetesBackend(Backend):
         return JobStatus(JobState.ENDED, str(silent), pod_state.disruption(pod) or silent)
 
     def _without_pod(self, cluster: Cluster, job: Object | None) -> JobStatus:
-        if not job or self._pod or _failure_of(job) or pod_state.condition(job, "Complete"):
+        if not job or self._pod or _has_finished(job):
             return _ended(job, self._pod)
         if not (warning := cluster.last_warning(job, "FailedCreate")):
             return JobStatus(JobState.STARTING)
@@ -240,3 +239,7 @@ def _ended(job: Object | None, pod: Object | None) -> JobStatus:
 
 def _failure_of(job: Object) -> Object | None:
     return pod_state.condition(job, "Failed") or pod_state.condition(job, "FailureTarget")
+
+
+def _has_finished(job: Object) -> bool:
+    return bool(_failure_of(job) or pod_state.condition(job, "Complete"))

@@ -31,7 +31,7 @@ def explanation(state: Object) -> str:
 
 
 def workload_of(pod: Object) -> Object:
-    """The status of the workload's container, beside which a cluster may have put others."""
+    """Return the status of the workload's container. A cluster may have put others beside it."""
     names = [container["name"] for container in pod["spec"]["containers"]]
     marked = pod["metadata"].get("annotations", {}).get(WORKLOAD_ANNOTATION)
     name = marked if marked in names else names[0]
@@ -47,7 +47,8 @@ def ending_of(container: Object) -> Object | None:
     return next((e for e in endings if e.get("reason") != "ContainerStatusUnknown"), None)
 
 
-def has_started(container: Object) -> bool:
+def has_started(pod: Object) -> bool:
+    container = workload_of(pod)
     ending = ending_of(container)
     return "running" in container["state"] or bool(ending and ending.get("reason") != "StartError")
 
@@ -80,7 +81,7 @@ def start_fault(pod: Object) -> Fault | None:
         if state.get("reason") in _START_ERRORS:
             message = f"the container {container['name']} cannot start: {why}"
             return Fault(message, Code.REMOTE_SETUP)
-    if pod["status"].get("phase") == "Failed" and not has_started(workload_of(pod)):
+    if pod["status"].get("phase") == "Failed" and not has_started(pod):
         for helper in helpers:
             if (ending := ending_of(helper)) and ending["exitCode"]:
                 message = f"the init container {helper['name']} {describe_ending(ending)}"
@@ -123,9 +124,10 @@ def why_dead(main: Object, pods: list[Object]) -> str:
         # An autoscaler may stop a pod, and a manifest's Job may finish.
         if "deletionTimestamp" in pod["metadata"] or pod["status"]["phase"] == "Succeeded":
             continue
-        for container, is_helper in _containers(pod):
+        helpers = pod["status"].get("initContainerStatuses", [])
+        for container in (*helpers, *pod["status"].get("containerStatuses", [])):
             ending = ending_of(container)
-            if ending and (ending["exitCode"] or not is_helper):
+            if ending and (ending["exitCode"] or container not in helpers):
                 return f"the container {container['name']} {describe_ending(ending)}"
     return ""
 
@@ -174,11 +176,6 @@ def service_url(service: Object, pods: list[Object]) -> str | None:
 
 def _title_of(found: Object) -> str:
     return f"the {found['kind']} {found['metadata']['name']}"
-
-
-def _containers(pod: Object) -> list[tuple[Object, bool]]:
-    helpers = [(each, True) for each in pod["status"].get("initContainerStatuses", [])]
-    return helpers + [(each, False) for each in pod["status"].get("containerStatuses", [])]
 
 
 def _url(host: str | None, port: int) -> str | None:

@@ -166,9 +166,9 @@ class KubernetesService(ServiceHost):
                     _expire_in(cluster, handle, _ORPHAN_SECONDS)
 
     def _read_log(self, cluster: Cluster, pod: Object) -> bytes:
-        if not pod_state.has_started(container := pod_state.workload_of(pod)):
+        if not pod_state.has_started(pod):
             return b""
-        path = cluster.pod_path(pod)
+        path, container = cluster.pod_path(pod), pod_state.workload_of(pod)
         log = self._logs.setdefault(path, ContainerLog(cluster.api, path, container["name"]))
         if not pod_state.ending_of(container):
             return log.read()
