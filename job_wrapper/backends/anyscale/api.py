@@ -35,6 +35,8 @@ _LOG_IN = "set ANYSCALE_CLI_TOKEN, or run `anyscale login`"
 # The SDK's modules import each other, which can deadlock when two threads begin at once.
 _importing = threading.Lock()
 _TAIL_BYTES = 32 << 10
+_LIST_JOBS = "list_decorated_jobs_api_v2_decorated_ha_jobs_get"
+_LIST_CHUNKS = "get_job_logs_download_v2_api_v2_logs_job_logs_download_v2_job_id_get"
 
 
 def load_sdk() -> Any:
@@ -94,33 +96,21 @@ class Api:
         return self._call(get)
 
     def find(self, name: str) -> str | None:
-        """The id of the job that has this name."""
-        listed = self._call(
-            lambda: self._rest.api_client.list_decorated_jobs_api_v2_decorated_ha_jobs_get(
-                name=name, type_filter="BATCH_JOB", archive_status="ALL"
-            )
-        )
+        """Return the id of the job that has this name."""
+        listed = self._get(_LIST_JOBS, name=name, type_filter="BATCH_JOB", archive_status="ALL")
         return next((job.id for job in listed.results if job.name == name), None)
 
     def jobs_with(self, tag: str, value: str) -> Iterator[Any]:
-        def page(token: str | None) -> Any:
-            return self._rest.api_client.list_decorated_jobs_api_v2_decorated_ha_jobs_get(
-                tag_filter=[f"{tag}:{value}"], type_filter="BATCH_JOB", paging_token=token
-            )
-
+        query = {"tag_filter": [f"{tag}:{value}"], "type_filter": "BATCH_JOB"}
         token = None
         while True:
-            listed = self._call(functools.partial(page, token))
+            listed = self._get(_LIST_JOBS, **query, paging_token=token)
             yield from listed.results
             if not (token := listed.metadata.next_paging_token):
                 return
 
     def tags_of(self, job_id: str) -> dict[str, str]:
-        found = self._call(
-            lambda: self._rest.api_client.get_tags_for_resource_api_v2_tags_resource_get(
-                "job", job_id
-            )
-        )
+        found = self._get("get_tags_for_resource_api_v2_tags_resource_get", "job", job_id)
         return {tag.key: tag.value for tag in found.result.tags or ()}
 
     def terminate(self, job_id: str) -> None:
@@ -135,19 +125,18 @@ class Api:
         self._call(send)
 
     def log_chunks(self, run_id: str) -> Iterator[Chunk]:
-        def page(token: str | None) -> Any:
-            api = self._rest.api_client
-            get = api.get_job_logs_download_v2_api_v2_logs_job_logs_download_v2_job_id_get
-            return get(run_id, next_page_token=token, page_size=1000).result
-
         token = None
         while True:
-            listed = self._call(functools.partial(page, token))
+            listed = self._get(_LIST_CHUNKS, run_id, next_page_token=token, page_size=1000).result
             for chunk in listed.log_chunks:
                 download = functools.partial(_download, chunk.chunk_url, listed.bearer_token)
                 yield Chunk(chunk.chunk_name, chunk.size, functools.partial(_call, download))
             if not (listed.log_chunks and (token := listed.next_page_token)):
                 return
+
+    def _get(self, route: str, *arguments: Any, **query: Any) -> Any:
+        """Call a method of the generated REST client, which has one for each route."""
+        return self._call(lambda: getattr(self._rest.api_client, route)(*arguments, **query))
 
     def _call(self, function: Callable[[], Value]) -> Value:
         """A client keeps the token that it was made with, so a refused one is made again."""

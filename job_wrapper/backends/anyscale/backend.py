@@ -264,7 +264,7 @@ class AnyscaleBackend(Backend):
     def _find(self, handle: Handle) -> str | None:
         """Return the job's id. A handle that was saved before the id was known has only a name."""
         job_id = self._id or handle.get("id") or self._api(handle).find(handle["name"])
-        if job_id:
+        if job_id:  # A cancel that finds nothing must not erase what `submit` has just learnt.
             self._id = job_id
         return job_id
 
