@@ -106,7 +106,7 @@ class Submission:
     def describe(self) -> dict[str, Any]:
         env = self._env
         return {
-            "JobConfig": self._config | {"env_vars": env.plain_variables | env.kit.masked_secrets},
+            "JobConfig": self._config | {"env_vars": env.variables(masked=True)},
             "working_dir": {"files": sorted(env.own_files), kit.FOLDER: env.kit.describe()},
         }
 
@@ -123,7 +123,7 @@ class Submission:
         return self._config | {
             "image_uri": image_uri,
             "working_dir": str(folder),
-            "env_vars": self._env.plain_variables | self._env.kit.secrets,
+            "env_vars": self._env.variables(),
         }
 
 

@@ -56,22 +56,19 @@ class Submission:
             ) from None
         self.package_name = f"_ray_pkg_{hashlib.sha256(self.package).hexdigest()[:32]}.zip"
 
-    def request(self) -> dict[str, Any]:
-        return self._request(self._env.kit.secrets)
-
     def describe(self) -> dict[str, Any]:
         package = {"bytes": len(self.package), "working_dir": sorted(self._env.own_files)}
         return {
             f"PUT /api/packages/gcs/{self.package_name}": package
             | {kit.FOLDER: self._env.kit.describe()},
-            "POST /api/jobs/": self._request(self._env.kit.masked_secrets),
+            "POST /api/jobs/": self.request(masked=True),
         }
 
-    def _request(self, secrets: dict[str, str]) -> dict[str, Any]:
+    def request(self, *, masked: bool = False) -> dict[str, Any]:
         job = self._job
         runtime_env: dict[str, Any] = {
             "working_dir": f"gcs://{self.package_name}",
-            "env_vars": self._env.plain_variables | secrets,
+            "env_vars": self._env.variables(masked=masked),
             # Ray ends a `pip install` that takes longer, whether or not we are still there.
             "config": {"setup_timeout_seconds": math.ceil(min(job.start_timeout, 1e9)) + 60},
         }

@@ -43,12 +43,15 @@ class RuntimeEnv:
         self.kit = kit.pack(
             literal, working_dir=".", log_record_limit=log_record_limit, secret_filter=secret_filter
         )
-        self.plain_variables = {
+        self._plain = {
             "RAY_JOB_STOP_WAIT_TIME_S": str(kit.stop_seconds(job)),
             # The workload's own runtime_env is then merged over this one, and not refused.
             "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1",
             **plain,
         }
+
+    def variables(self, *, masked: bool = False) -> dict[str, str]:
+        return self._plain | (self.kit.masked_secrets if masked else self.kit.secrets)
 
     @property
     def files(self) -> dict[str, Path | bytes]:
