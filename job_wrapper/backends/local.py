@@ -141,6 +141,13 @@ class LocalBackend(Backend):
 
 
 class _Server(LocalBackend):
+    """The wrapper that runs a service's script."""
+
+    def has_ended(self, handle: Handle) -> bool:
+        if not (self._wrapper or folder_of(handle["run_id"]).path.exists()):
+            return True
+        return self.status(handle).state is JobState.ENDED
+
     def hand_over(self, seconds: float) -> None:
         """Give the wrapper's pipes to a process that outlives us, and ends after `seconds`."""
         assert self._wrapper
@@ -166,7 +173,7 @@ class LocalService(ServiceHost):
     def __init__(self, address: str | None) -> None:
         super().__init__(address)
         self._server = _Server(None)
-        self._is_ours = self._was_ready = False
+        self._was_ready = False
 
     def render(self, deployment: Deployment) -> dict[str, Any]:
         return self._server.render(deployment.job)
@@ -178,12 +185,10 @@ class LocalService(ServiceHost):
 
     def deploy(self, deployment: Deployment, handle: Handle) -> Handle:
         variables = {**deployment.job.variables, "PORT": str(handle["port"])}
-        self._server.submit(replace(deployment.job, variables=variables), handle)
-        self._is_ours = True
-        return handle
+        return self._server.submit(replace(deployment.job, variables=variables), handle)
 
     def status(self, handle: Handle) -> ServiceStatus:
-        if self._has_ended(handle) or folder_of(handle["run_id"]).is_finished:
+        if self._server.has_ended(handle) or folder_of(handle["run_id"]).is_finished:
             return ServiceStatus(has_died=True, message=_why_it_ended(handle))
         url, problem = f"http://{_HOST}:{handle['port']}", ""
         # Once it has been ready, probes would only add to the load that it is measured under.
@@ -201,7 +206,7 @@ class LocalService(ServiceHost):
             self._server.hand_over(seconds)
         except OSError as error:
             # Nobody reads its pipe now, so its end has to be seen from its record.
-            self._server, self._is_ours = _Server(None), False
+            self._server = _Server(None)
             raise Fault(f"its timer could not be started: {error}") from None
 
     def teardown(self, handle: Handle) -> None:
@@ -211,18 +216,13 @@ class LocalService(ServiceHost):
         self._server.hurry(handle)
 
     def is_gone(self, handle: Handle) -> bool:
-        if not self._has_ended(handle):
+        if not self._server.has_ended(handle):
             return False
         # Only a wrapper that lived to the end has seen the last of the server's processes go.
         with contextlib.suppress(OSError, ValueError):
             if folder_of(handle["run_id"]).summary().outcome is Outcome.LOST:
                 return bool(_probe_port(handle["port"]))
         return True
-
-    def _has_ended(self, handle: Handle) -> bool:
-        if not (self._is_ours or folder_of(handle["run_id"]).path.exists()):
-            return True
-        return self._server.status(handle).state is JobState.ENDED
 
 
 def _probe_port(port: int) -> str:
