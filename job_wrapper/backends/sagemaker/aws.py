@@ -65,6 +65,7 @@ class Aws:
     def __init__(self, region: str) -> None:
         self.region = region
         self._session: Any = None
+        self._account = ""
         self._clients: dict[str, Any] = {}
         self._lock = threading.Lock()  # a session may not make two clients at once
 
@@ -79,7 +80,8 @@ class Aws:
 
     def account(self) -> str:
         with explained("find the account"):
-            return str(self.client("sts").get_caller_identity()["Account"])
+            self._account = self._account or self.client("sts").get_caller_identity()["Account"]
+        return self._account
 
 
 def code_of(error: exceptions.ClientError) -> str:

@@ -17,14 +17,11 @@ from job_wrapper.backends.contract import (
     JobState,
     JobStatus,
     UnconfirmedSubmit,
-    bad_config,
 )
-from job_wrapper.backends.image_recipe import Recipe, read_recipe
 from job_wrapper.backends.images import ImageBuilder
 from job_wrapper.backends.sagemaker import records
 from job_wrapper.backends.sagemaker.aws import (
     Aws,
-    default_region,
     explained,
     ignoring,
     partition_of,
@@ -41,7 +38,6 @@ from job_wrapper.backends.sagemaker.request import (
     state_name,
 )
 from job_wrapper.backends.sagemaker.resources import (
-    UNKNOWN_ACCOUNT,
     Resources,
     Storage,
     ensure_role,
@@ -55,11 +51,12 @@ from job_wrapper.errors import Refusal
 from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.summary import Summary
 from job_wrapper.record.verdict import Code, Verdict
-from job_wrapper.suite.schema.backends import ImageBuild, SageMaker
+from job_wrapper.suite.schema.backends import SageMaker
 from job_wrapper.units import format_duration
 from uploaders.aws_credentials import known_expiry
 
 _DOWNLOADS = ("output", "model", "state")
+_NO_SUCH_JOB = ("ValidationException", "ResourceNotFound")
 _ROLE_DELAY_SECONDS = 60
 _LOG_DELAY_SECONDS = 5
 
@@ -69,7 +66,6 @@ class SageMakerBackend(Backend):
         super().__init__(address)
         self._cancelled, self._builder = threading.Event(), ImageBuilder()
         self._clients: Aws | None = None
-        self._account = ""
         self._payload: Payload | None = None
         self._log: JobLog | None = None
         self._status = JobStatus(JobState.STARTING)
@@ -79,8 +75,8 @@ class SageMakerBackend(Backend):
         self._has_filed_records = self._has_finished_its_work = False
 
     def render(self, job: Job) -> dict[str, Any]:
-        resources = _resources(job)
-        recipe, kit = _recipe(job, resources), pack_kit(job, resources)
+        resources = Resources.of(job)
+        recipe, kit = resources.recipe(job.test.folder), pack_kit(job, resources)
         image = recipe.name if recipe else resources.image[0]
         shown = {
             "region": resources.region,
@@ -88,14 +84,14 @@ class SageMakerBackend(Backend):
             "secrets": kit.masked_secrets,
             "kit": kit.describe(),
         }
-        return shown | (
-            {"role_policy": policy_for(resources)} if resources.section.create_role else {}
-        )
+        if resources.section.create_role:
+            shown["role_policy"] = policy_for(resources)
+        return shown
 
     def handle(self, job: Job) -> Handle:
         self._may_have_files = self._may_have_job = False
-        resources = _resources(job)
-        section = resources.section
+        resources = Resources.of(job)
+        section, has_secrets = resources.section, bool(pack_kit(job, resources).secrets)
         return {
             "name": job_name(job.test.name, job.run_id),
             "run_id": job.run_id,
@@ -104,16 +100,14 @@ class SageMakerBackend(Backend):
             "instances": section.instance_count,
             "state": state_name(job),
             "download": [*(_DOWNLOADS if section.download is None else section.download)],
-            "secret": resources.secret_name(job.run_id)
-            if pack_kit(job, resources).secrets
-            else None,
+            "secret": resources.secret_name(job.run_id) if has_secrets else None,
             "timeout_is_a_pass": job.plan.timeout_is_a_pass,
         }
 
     def submit(self, job: Job, handle: Handle) -> Handle:
         # Preparing again would empty the state under a job whose answer was merely lost.
         if not (self._may_have_job and self._describe(handle)):
-            self._create(handle, self._prepare(job, handle), _resources(job).section.create_role)
+            self._create(handle, self._prepare(job, handle), Resources.of(job).section.create_role)
         self._payload = None  # it holds the whole working directory
         if job.plan.grace > LONGEST_CANCEL_GRACE:
             self.note(
@@ -149,8 +143,8 @@ class SageMakerBackend(Backend):
         self._cancelled.set()
         self._builder.cancel()
         if self._may_have_job:
-            # These are the answers both for a job that has ended and for one that never was.
-            with explained("stop the job"), ignoring("ValidationException", "ResourceNotFound"):
+            # A job that has ended gets the same answers as one that never was.
+            with explained("stop the job"), ignoring(*_NO_SUCH_JOB):
                 sagemaker = self._aws(handle).client("sagemaker")
                 sagemaker.stop_training_job(TrainingJobName=handle["name"])
             self._delete_secret(handle)  # there may be no time left for `cleanup`
@@ -226,10 +220,9 @@ class SageMakerBackend(Backend):
     def _prepare(self, job: Job, handle: Handle) -> dict[str, Any]:
         """Put in place all that the request names, and return it."""
         aws = self._aws(handle)
-        self._account = self._account or aws.account()
-        resources = _resources(job, self._account)
+        resources = Resources.of(job, aws.account())
         image = resources.image[0]
-        if recipe := _recipe(job, resources):
+        if recipe := resources.recipe(job.test.folder):
             recipe, logins = prepare_push(aws, recipe)
             image = self._builder.publish(recipe, job, self.note, logins)
         if resources.section.create_role and ensure_role(aws, resources):
@@ -252,9 +245,8 @@ class SageMakerBackend(Backend):
             with explained("store the job's secrets"), ignoring("ResourceExistsException"):
                 secrets = aws.client("secretsmanager")
                 secrets.create_secret(Name=handle["secret"], SecretString=json.dumps(kit.secrets))
-        return build_request(job, resources, payload, image) | {
-            "RoleArn": find_role(aws, resources)
-        }
+        request = build_request(job, resources, payload, image)
+        return request | {"RoleArn": find_role(aws, resources)}
 
     def _create(self, handle: Handle, request: dict[str, Any], role_may_be_new: bool) -> None:
         give_up = time.monotonic() + _ROLE_DELAY_SECONDS * role_may_be_new
@@ -281,7 +273,7 @@ class SageMakerBackend(Backend):
                 secrets.delete_secret(SecretId=handle["secret"], ForceDeleteWithoutRecovery=True)
 
     def _describe(self, handle: Handle) -> dict[str, Any] | None:
-        with explained("ask about the job"), ignoring("ValidationException", "ResourceNotFound"):
+        with explained("ask about the job"), ignoring(*_NO_SUCH_JOB):
             sagemaker = self._aws(handle).client("sagemaker")
             return dict(sagemaker.describe_training_job(TrainingJobName=handle["name"]))
         return None
@@ -289,7 +281,7 @@ class SageMakerBackend(Backend):
     def _fetch_records(
         self, handle: Handle, hosts: list[str], into: Path
     ) -> tuple[records.Summaries, bool]:
-        """The summaries, and whether all that S3 has came with them."""
+        """Return the summaries, and whether all that S3 has came with them."""
         logged = self._log.summaries if self._log else {}
         try:
             with explained("list the job's records"):
@@ -308,9 +300,7 @@ class SageMakerBackend(Backend):
             with explained("download it"):
                 bucket = self._bucket(handle)
                 if kind != "state":
-                    location = bucket.storage.output.child(
-                        handle["name"], "output", f"{kind}.tar.gz"
-                    )
+                    location = bucket.storage.archive(handle["name"], kind)
                     left_out = bucket.fetch_archive(location, folder / kind)
                 elif handle["state"]:
                     location = bucket.storage.state(handle["state"])
@@ -333,31 +323,11 @@ class SageMakerBackend(Backend):
 
     def _bucket(self, handle: Handle) -> Bucket:
         aws = self._aws(handle)
-        if not handle["storage"]:
-            self._account = self._account or aws.account()
-        storage = Storage.of(handle["storage"], aws.region, self._account)
-        return Bucket(aws, storage, self._cancelled)
+        account = "" if handle["storage"] else aws.account()  # It names only the default bucket.
+        return Bucket(aws, Storage.of(handle["storage"], aws.region, account), self._cancelled)
 
 
 def _is_about_the_jobs_role(refusal: Refusal) -> bool:
     """Whether the role's trust or policy was refused. A denial of the caller has the code SETUP."""
     is_invalid = refusal.exit_code == Code.CONFIGURATION
     return is_invalid and bool(re.search("assume|access denied", str(refusal), re.IGNORECASE))
-
-
-def _resources(job: Job, account: str = "") -> Resources:
-    section = job.test.sagemaker or SageMaker.model_validate({})
-    of_role = section.role.split(":")[4] if section.role and ":" in section.role else ""
-    return Resources(
-        section, section.region or default_region(), account or of_role or UNKNOWN_ACCOUNT
-    )
-
-
-def _recipe(job: Job, resources: Resources) -> Recipe | None:
-    if resources.image["region"] != resources.region:
-        raise bad_config(
-            f"the image is in {resources.image['region']}, and the job in {resources.region}"
-        )
-    if not isinstance(build := resources.section.image, ImageBuild):
-        return None
-    return read_recipe(build.model_copy(update={"repository": resources.image[0]}), job.test.folder)

@@ -6,19 +6,26 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from job_wrapper.backends.contract import Fault, bad_config
-from job_wrapper.backends.image_recipe import Recipe
+from job_wrapper.backends.contract import Fault, Job, bad_config
+from job_wrapper.backends.image_recipe import Recipe, read_recipe
 from job_wrapper.backends.images import Login
-from job_wrapper.backends.sagemaker.aws import Aws, explained, ignoring, partition_of
+from job_wrapper.backends.sagemaker.aws import (
+    Aws,
+    default_region,
+    explained,
+    ignoring,
+    partition_of,
+)
 from job_wrapper.backends.sagemaker.monitoring import LOG_GROUP
 from job_wrapper.errors import Refusal
 from job_wrapper.suite.schema.backends import ImageBuild, SageMaker
 from uploaders import Location, parse_uri
 
 # A dry run shows this account, since finding the real one takes a request.
-UNKNOWN_ACCOUNT = "0" * 12
+_UNKNOWN_ACCOUNT = "0" * 12
 ECR_IMAGE = re.compile(
     r"(?P<host>(?P<account>\d{12})\.dkr\.ecr(?:-fips)?\.(?P<region>[a-z0-9-]+)\.[a-z0-9.-]+)"
     r"/(?P<repository>[^:@]+)(?:[:@].+)?"
@@ -70,6 +77,10 @@ class Storage:
         """One empty object here says whose retry may take up a `fresh` state."""
         return self.root.child("state", f"{name}.unfinished")
 
+    def archive(self, job_name: str, kind: str) -> Location:
+        """This is where SageMaker puts an ended job's `model` or `output`."""
+        return self.output.child(job_name, "output", f"{kind}.tar.gz")
+
     @property
     def output(self) -> Location:
         return self.root.child("output")
@@ -86,6 +97,13 @@ class Resources:
     section: SageMaker
     region: str
     account: str
+
+    @classmethod
+    def of(cls, job: Job, account: str = "") -> "Resources":
+        section = job.test.sagemaker or SageMaker.model_validate({})
+        of_role = section.role.split(":")[4] if section.role and ":" in section.role else ""
+        region = section.region or default_region()
+        return cls(section, region, account or of_role or _UNKNOWN_ACCOUNT)
 
     @property
     def storage(self) -> Storage:
@@ -119,6 +137,14 @@ class Resources:
             )
         return parts
 
+    def recipe(self, folder: Path) -> Recipe | None:
+        """Check the image's region, and return how to build it, unless it is a given one."""
+        if (region := self.image["region"]) != self.region:
+            raise bad_config(f"the image is in {region}, and the job in {self.region}")
+        if not isinstance(build := self.section.image, ImageBuild):
+            return None
+        return read_recipe(build.model_copy(update={"repository": self.image[0]}), folder)
+
     @property
     def role_name(self) -> str:
         if self.section.role:
@@ -128,7 +154,7 @@ class Resources:
                 "set `sagemaker.role`, or `sagemaker.create_role: true` to have one made"
             )
         # Named for all that it may reach, so no test can widen or narrow the role of another.
-        anywhere = Resources(self.section, self.region, UNKNOWN_ACCOUNT)
+        anywhere = Resources(self.section, self.region, _UNKNOWN_ACCOUNT)
         reach = [
             self.region,
             str(anywhere.storage.root),
