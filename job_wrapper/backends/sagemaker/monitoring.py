@@ -78,21 +78,15 @@ class JobLog:
             token, position.at_token = "", 0
         label = f"[{host}] " if self._instances > 1 else ""
         for event in page["events"][position.taken - position.at_token :]:
-            for line in self._without_summary(event["message"], host):
-                self._unread.append((event["timestamp"], f"{label}{line}\n"))
+            for line in event["message"].removesuffix("\n").split("\n"):
+                if summary := log_protocol.summary_in(line.encode(errors="replace"), self._run_id):
+                    self.summaries[host] = summary
+                else:
+                    self._unread.append((event["timestamp"], f"{label}{line}\n"))
         position.token = str(page["nextForwardToken"])
         position.at_token += len(page["events"])
         position.taken = max(position.taken, position.at_token)
         return position.token != token
-
-    def _without_summary(self, message: str, host: str) -> list[str]:
-        lines = []
-        for line in message.removesuffix("\n").split("\n"):
-            if summary := log_protocol.summary_in(line.encode(errors="replace"), self._run_id):
-                self.summaries[host] = summary
-            else:
-                lines.append(line)
-        return lines
 
     def _host_of(self, stream: str) -> str:
         """A stream is called JOB/algo-1-TIME."""

@@ -6,7 +6,7 @@ import os
 import tarfile
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path, PurePosixPath
@@ -18,7 +18,7 @@ from job_wrapper.backends.sagemaker.aws import PARALLEL_REQUESTS, Aws, ignoring
 from job_wrapper.backends.sagemaker.resources import Storage
 from job_wrapper.errors import Refusal
 from job_wrapper.record.context import Origin
-from job_wrapper.record.files import digest_of
+from job_wrapper.record.files import CHUNK_BYTES, digest_of, replace_file
 from job_wrapper.record.verdict import Code
 from job_wrapper.wrapper.checkout import ci_build
 from uploaders import Location
@@ -123,25 +123,21 @@ class Bucket:
             ):
                 for member in archive:
                     if member.isfile() and is_safe(member.name):
-                        self._unpack(archive, member, into / member.name)
+                        (path := into / member.name).parent.mkdir(parents=True, exist_ok=True)
+                        # The file is put in place at its end, as half a model would pass for whole.
+                        replace_file(path, self._chunks_of(archive, member))
                     elif not member.isdir():
                         left_out.append(member.name)
         except (tarfile.TarError, zlib.error, EOFError) as error:
             raise Fault(f"{location} is damaged: {error}") from None
         return left_out
 
-    def _unpack(self, archive: tarfile.TarFile, member: tarfile.TarInfo, path: Path) -> None:
+    def _chunks_of(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> Iterator[bytes]:
         source = archive.extractfile(member)
         assert source
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with path.open("wb") as file:
-                while block := source.read(1 << 20):
-                    self._stop_if_cancelled()
-                    file.write(block)
-        except BaseException:
-            path.unlink(missing_ok=True)  # half a model would pass for a whole one
-            raise
+        while chunk := source.read(CHUNK_BYTES):
+            self._stop_if_cancelled()
+            yield chunk
 
     def names(self, under: Location) -> list[str]:
         prefix = f"{under.key}/"

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import tarfile
 import threading
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from botocore.exceptions import ClientError
 
-from job_wrapper.backends import Job, JobState
+from job_wrapper.backends import Fault, Job, JobState
 from job_wrapper.backends.sagemaker import records
 from job_wrapper.backends.sagemaker.backend import SageMakerBackend
 from job_wrapper.backends.sagemaker.monitoring import JobLog, read_status
@@ -267,6 +268,12 @@ def test_the_log_goes_on_after_its_token_has_expired():
     assert [streams.read(logs), streams.read(logs)] == [b"one\ntwo\n", b"three\n"]
 
 
+def bucket_that_holds(content):
+    s3 = SimpleNamespace(get_object=lambda **_: {"Body": io.BytesIO(content)})
+    storage = Storage.of("s3://own", "eu-west-1", "")
+    return Bucket(SimpleNamespace(client=lambda _: s3), storage, threading.Event())
+
+
 def test_an_archive_is_unpacked_only_into_its_folder(tmp_path):
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
@@ -277,13 +284,24 @@ def test_an_archive_is_unpacked_only_into_its_folder(tmp_path):
             member = tarfile.TarInfo(name)
             member.size = 2
             archive.addfile(member, io.BytesIO(b"{}"))
-    buffer.seek(0)
-    aws = SimpleNamespace(client=lambda _: SimpleNamespace(get_object=lambda **_: {"Body": buffer}))
-    storage = Storage.of("s3://own", "eu-west-1", "")
-    bucket = Bucket(aws, storage, threading.Event())
+    bucket = bucket_that_holds(buffer.getvalue())
 
-    left_out = bucket.fetch_archive(storage.root.child("model.tar.gz"), tmp_path / "model")
+    left_out = bucket.fetch_archive(bucket.storage.root.child("model.tar.gz"), tmp_path / "model")
 
     assert left_out == ["latest", "../beside", str(tmp_path / "absolute")]
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
     assert json.loads((tmp_path / "model/deep/model.json").read_text()) == {}
+
+
+def test_an_archive_that_breaks_off_leaves_no_part_of_a_file(tmp_path):
+    buffer, weights = io.BytesIO(), os.urandom(3 << 20)
+    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
+        member = tarfile.TarInfo("weights")
+        member.size = len(weights)
+        archive.addfile(member, io.BytesIO(weights))
+    bucket = bucket_that_holds(buffer.getvalue()[: 2 << 20])
+
+    with pytest.raises(Fault, match="is damaged"):
+        bucket.fetch_archive(bucket.storage.root.child("model.tar.gz"), tmp_path)
+
+    assert not list(tmp_path.iterdir())
