@@ -84,7 +84,7 @@ def machine(shell, monkeypatch):
 def with_foreign_psutil(packed):
     with zipfile.ZipFile(io.BytesIO(packed.files["wrapper.zip"])) as opened:
         members = {n: b"?" if n.endswith(".so") else opened.read(n) for n in opened.namelist()}
-    return kit.Kit(packed.files | {"wrapper.zip": kit.make_zip(members)}, {})
+    return kit.Kit(packed.files | {"wrapper.zip": packing.make_zip(members)}, {})
 
 
 @pytest.mark.parametrize("python", ["python3.10", "python3.13"])
@@ -209,7 +209,7 @@ def test_an_artifact_too_large_for_the_log_is_kept_and_named(machine):
 
 def log_with(members, run_id=RUN_ID, prefix=""):
     return [
-        f"{prefix}{line}\n" for line in log_protocol.record_lines(run_id, kit.make_zip(members))
+        f"{prefix}{line}\n" for line in log_protocol.record_lines(run_id, packing.make_zip(members))
     ]
 
 
@@ -261,9 +261,9 @@ def test_the_working_directory_goes_as_git_would_see_it(tmp_path):
 def test_zipping_stops_at_its_limit(tmp_path):
     members = {"a": random.Random(1).randbytes(1 << 20), "never reached": tmp_path / "absent"}
     with pytest.raises(OverflowError):
-        kit.make_zip(members, 1000)
+        packing.make_zip(members, 1000)
     with pytest.raises(Refusal, match="absent"):
-        kit.make_zip(members)
+        packing.make_zip(members)
 
 
 def test_a_working_directory_that_is_absent_or_too_large_is_refused(tmp_path):

@@ -13,7 +13,6 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from job_wrapper.backends import kit
 from job_wrapper.backends.anyscale.api import (
     Api,
     JobLog,
@@ -35,6 +34,7 @@ from job_wrapper.backends.contract import (
     bad_config,
 )
 from job_wrapper.backends.images import ImageBuilder, image_name
+from job_wrapper.backends.kit.packing import FOLDER, LOG_RECORD_BYTES
 from job_wrapper.backends.kit.working_dir import is_executable, open_source
 from job_wrapper.backends.ray.driver import ENTRYPOINT, RuntimeEnv, wait_for_nodes
 from job_wrapper.errors import Refusal
@@ -69,7 +69,7 @@ class Submission:
         section = test.anyscale or Anyscale.model_validate({})
         cluster = test.cluster or Cluster.model_validate({})
         self.image = section.image
-        self._env = env = RuntimeEnv(job, (".gitignore",), kit.LOG_RECORD_BYTES)
+        self._env = env = RuntimeEnv(job, (".gitignore",), LOG_RECORD_BYTES)
         # We have applied each .gitignore. The SDK would apply it to the kit and to inputs too.
         env.own_files = {n: path for n, path in env.own_files.items() if path.name != ".gitignore"}
 
@@ -107,7 +107,7 @@ class Submission:
         env = self._env
         return {
             "JobConfig": self._config | {"env_vars": env.variables(masked=True)},
-            "working_dir": {"files": sorted(env.own_files), kit.FOLDER: env.kit.describe()},
+            "working_dir": {"files": sorted(env.own_files), FOLDER: env.kit.describe()},
         }
 
     def stage(self, folder: Path, image_uri: str | None) -> dict[str, Any]:

@@ -11,27 +11,7 @@ its log what the machine lacks, and there it also returns a record that no bucke
 reads both, so a back end has only to relay the log whole and in order.
 """
 
-from job_wrapper.backends.kit.packing import (
-    FOLDER,
-    LOG_RECORD_BYTES,
-    Kit,
-    entry_command,
-    make_zip,
-    pack,
-    split_variables,
-    stop_seconds,
-)
-from job_wrapper.backends.kit.working_dir import SecretFilter, list_working_dir
+from job_wrapper.backends.kit.packing import Kit, entry_command, pack, split_variables, stop_seconds
+from job_wrapper.backends.kit.working_dir import list_working_dir
 
-__all__ = [
-    "FOLDER",
-    "LOG_RECORD_BYTES",
-    "Kit",
-    "SecretFilter",
-    "entry_command",
-    "list_working_dir",
-    "make_zip",
-    "pack",
-    "split_variables",
-    "stop_seconds",
-]
+__all__ = ["Kit", "entry_command", "list_working_dir", "pack", "split_variables", "stop_seconds"]

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 _REMOTE_SETUP = 17
-_SDK_PACKAGES = {"s3": "boto3", "gcs": "google-cloud-storage"}
+SDK_PACKAGES = {"s3": "boto3", "gcs": "google-cloud-storage"}
 # It waits on a pipe that the wrapper and its reaper hold, so it also cleans up after a SIGKILL.
 _CLEANER = 'trap "" TERM INT HUP; read -r _; rm -rf -- "$0"'
 
@@ -127,7 +127,7 @@ def _find_sdk(store: str, archive: Path, folder: Path) -> None:
         sys.path.remove(str(folder))
     if fault := _sdk_fault(store):
         raise MissingRequirement(
-            f"--upload needs {_SDK_PACKAGES[store]} for {sys.executable}; "
+            f"--upload needs {SDK_PACKAGES[store]} for {sys.executable}; "
             f"add it to the image ({fault})"
         )
 

@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import quote
 
 from job_wrapper.backends.contract import Job
-from job_wrapper.backends.kit import log_protocol
+from job_wrapper.backends.kit import boot, log_protocol
 from job_wrapper.backends.kit.working_dir import (
     SecretFilter,
     is_executable,
@@ -41,7 +41,6 @@ _WRAPPER = re.compile(
     r"|job_wrapper/backends/kit/(log_protocol|remote)\.py"
     r"|(uploaders|structlog|psutil)/(?!tests/).*\.(py|so)|typing_extensions\.py"
 )
-_SDKS = {"s3": "boto3", "gcs": "google-cloud-storage"}
 # Of some 400 services, an upload needs S3 and those that hand out credentials.
 _NOT_FOR_UPLOADS = re.compile(
     r"(boto3|botocore)/data/(?!(s3|sts|sso|sso-oidc|signin)/)[^/]+/.*|.*/examples-1\.json"
@@ -213,7 +212,7 @@ def wrapper_zip() -> bytes:
     }
     # The real __init__ files import the suite, and with it pydantic.
     members |= {f"job_wrapper/{name}/__init__.py": b"" for name in ("backends", "backends/kit")}
-    return make_zip(members | {"__main__.py": Path(__file__).with_name("boot.py").read_bytes()})
+    return make_zip(members | {"__main__.py": Path(boot.__file__).read_bytes()})
 
 
 @functools.cache
@@ -221,7 +220,7 @@ def sdk_zip(store: str) -> bytes:
     return make_zip(
         {
             file.as_posix(): Path(file.locate()).read_bytes()
-            for distribution in _with_requirements(_SDKS[store])
+            for distribution in _with_requirements(boot.SDK_PACKAGES[store])
             for file in distribution.files or ()
             if not _NOT_FOR_UPLOADS.fullmatch(file.as_posix())
         }

@@ -7,7 +7,6 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from job_wrapper.backends import kit
 from job_wrapper.backends.contract import (
     Backend,
     Fault,
@@ -20,6 +19,7 @@ from job_wrapper.backends.contract import (
     bad_config,
 )
 from job_wrapper.backends.kit.log_protocol import MOST_RECORD_BYTES
+from job_wrapper.backends.kit.packing import FOLDER, make_zip
 from job_wrapper.backends.ray.api import Dashboard, JobLog, find_address, token_expiry
 from job_wrapper.backends.ray.driver import ENTRYPOINT, RuntimeEnv, wait_for_nodes
 from job_wrapper.errors import Refusal
@@ -47,7 +47,7 @@ class Submission:
         self._env = env = RuntimeEnv(job, (".gitignore", ".rayignore"), MOST_RECORD_BYTES)
         try:
             # The plan makes each run's package unique, so no run sees the files that another wrote.
-            self.package = kit.make_zip(env.files, _MOST_PACKAGE_BYTES)
+            self.package = make_zip(env.files, _MOST_PACKAGE_BYTES)
         except OverflowError:
             largest = max(env.own_files, key=lambda name: env.own_files[name].stat().st_size)
             raise bad_config(
@@ -60,7 +60,7 @@ class Submission:
         package = {"bytes": len(self.package), "working_dir": sorted(self._env.own_files)}
         return {
             f"PUT /api/packages/gcs/{self.package_name}": package
-            | {kit.FOLDER: self._env.kit.describe()},
+            | {FOLDER: self._env.kit.describe()},
             "POST /api/jobs/": self.request(masked=True),
         }
 

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from job_wrapper.backends import kit
 from job_wrapper.backends.contract import Job
+from job_wrapper.backends.kit.packing import FOLDER
+from job_wrapper.backends.kit.working_dir import SecretFilter
 from job_wrapper.suite import Test
 from job_wrapper.suite.schema.variables import pairs
 from job_wrapper.wrapper.plan import Step
 
-ENTRYPOINT = f"exec {shlex.join(kit.entry_command(kit.FOLDER))}"
+ENTRYPOINT = f"exec {shlex.join(kit.entry_command(FOLDER))}"
 # Ray also lists the nodes that have died. With -c the working directory comes first in the path,
 # where a folder named ray would hide the package.
 _WAIT_FOR_NODES = """\
@@ -38,7 +40,7 @@ class RuntimeEnv:
         literal = replace(
             job, variables=dict(p for p in job.variables.items() if p not in expanded)
         )
-        secret_filter = kit.SecretFilter(job)
+        secret_filter = SecretFilter(job)
         self.own_files = secret_filter.working_dir(ignore_files)
         self.kit = kit.pack(
             literal, working_dir=".", log_record_limit=log_record_limit, secret_filter=secret_filter
@@ -56,7 +58,7 @@ class RuntimeEnv:
     @property
     def files(self) -> dict[str, Path | bytes]:
         """The working directory, with the kit in it."""
-        ours = {f"{kit.FOLDER}/{name}": content for name, content in self.kit.files.items()}
+        ours = {f"{FOLDER}/{name}": content for name, content in self.kit.files.items()}
         return {**self.own_files, **ours}
 
 

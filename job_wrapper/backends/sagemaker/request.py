@@ -14,15 +14,8 @@ import botocore
 import botocore.session
 
 from job_wrapper.backends.contract import Job, bad_config
-from job_wrapper.backends.kit import (
-    LOG_RECORD_BYTES,
-    Kit,
-    SecretFilter,
-    entry_command,
-    make_zip,
-    pack,
-)
-from job_wrapper.backends.kit.working_dir import is_executable, reading_working_dir
+from job_wrapper.backends.kit.packing import LOG_RECORD_BYTES, Kit, entry_command, make_zip, pack
+from job_wrapper.backends.kit.working_dir import SecretFilter, is_executable, reading_working_dir
 from job_wrapper.backends.sagemaker import instance
 from job_wrapper.backends.sagemaker.instance import CHANNELS, LAUNCH_CHANNEL
 from job_wrapper.backends.sagemaker.resources import Resources, job_name
