@@ -26,6 +26,7 @@ class SlowPlatform(BaseHTTPRequestHandler):
 
     def answer(self):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.authorization = self.headers["Authorization"]
         server, path = self.server, self.path.partition("?")[0].rstrip("/")
         if self.command == "POST" and path.endswith("/jobs"):
             server.asked.set()
@@ -82,6 +83,22 @@ def test_a_cancel_stops_a_job_whose_submit_has_not_answered(platform, job, monke
         session.cancel(signal.SIGTERM)
         assert platform.stopped.wait(10)
         submit.result()
+
+
+@pytest.mark.parametrize(("token", "scheme"), [("made-up", "Bearer"), ("", "Basic")])
+def test_a_login_in_netrc_does_not_replace_rays_token(
+    platform, job, tmp_path, monkeypatch, token, scheme
+):
+    (netrc := tmp_path / "netrc").write_text("default login me password made-up-for-another\n")
+    (empty := tmp_path / "token").touch()
+    monkeypatch.setenv("NETRC", str(netrc))
+    monkeypatch.setenv("RAY_AUTH_TOKEN", token)
+    monkeypatch.setenv("RAY_AUTH_TOKEN_PATH", str(empty))
+    backend = find_backend("ray")(None)
+
+    backend.cancel(backend.handle(job))
+
+    assert platform.authorization.split()[0] == scheme
 
 
 @pytest.mark.parametrize("source", ["RAY_AUTH_TOKEN", "RAY_JOB_HEADERS", "RAY_AUTH_TOKEN_PATH"])

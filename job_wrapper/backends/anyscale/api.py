@@ -23,6 +23,7 @@ from urllib3.exceptions import HTTPError
 from job_wrapper.backends.anyscale.bucket import confine_uploads
 from job_wrapper.backends.contract import CredentialsRefused, Fault
 from job_wrapper.backends.kit import log_protocol
+from job_wrapper.backends.ray.api import without_netrc
 from job_wrapper.errors import Refusal, missing_extra
 from job_wrapper.record.verdict import Code
 
@@ -253,13 +254,8 @@ def _in_thread(function: Callable[[], Value]) -> "Future[Value]":
 
 
 def _download(url: str, token: str | None) -> bytes:
-    def authorize(request: requests.PreparedRequest) -> requests.PreparedRequest:
-        if token:
-            request.headers["Authorization"] = f"Bearer {token}"
-        return request
-
-    # Given plain headers instead, requests would put a login from ~/.netrc in their place.
-    response = requests.get(url, auth=authorize, timeout=_REQUEST_SECONDS)
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    response = requests.get(url, headers=headers, auth=without_netrc, timeout=_REQUEST_SECONDS)
     response.raise_for_status()
     return response.content
 

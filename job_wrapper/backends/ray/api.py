@@ -106,11 +106,14 @@ class Dashboard:
     def _request(
         self, method: str, path: str, seconds: float = _ANSWER_SECONDS, **options: Any
     ) -> requests.Response:
+        headers = _headers()
+        has_token = "authorization" in map(str.lower, headers)
         try:
             answer = requests.request(
                 method,
                 self._address + path,
-                headers=_headers(),
+                headers=headers,
+                auth=without_netrc if has_token else None,
                 timeout=(_CONNECT_SECONDS, seconds),
                 allow_redirects=False,  # a login page is no answer, and must not get the headers
                 **options,
@@ -131,6 +134,11 @@ class Dashboard:
             words = _last_line(answer.text) or answer.reason
             raise Fault(f"Ray at {self._address} answered {answer.status_code}: {words}")
         return answer
+
+
+def without_netrc(request: requests.PreparedRequest) -> requests.PreparedRequest:
+    """Give this as `auth`, or requests puts a login from ~/.netrc in the place of our token."""
+    return request
 
 
 def _root_cause(error: BaseException) -> str:
