@@ -114,10 +114,12 @@ def test_rays_token_draws_a_warning_unless_its_file_can_renew_it(
     }
     for name, value in values.items():
         monkeypatch.setenv(name, value if name == source else "")
+    backend, is_renewed = find_backend("ray")(HERE), source == "RAY_AUTH_TOKEN_PATH"
 
-    said = " ".join(expiry_warnings(find_backend("ray")(HERE), JobRef("ray", HERE, {}, 100), job))
+    said = " ".join(expiry_warnings(backend, JobRef("ray", HERE, {}, 100), job))
 
-    assert ("credentials for ray have expired" in said) == (source != "RAY_AUTH_TOKEN_PATH")
+    assert backend.credentials_expiry({}) == (None if is_renewed else 1)
+    assert ("credentials for ray have expired" in said) != is_renewed
 
 
 def test_a_stored_handle_takes_rays_token_only_to_the_users_address(job):

@@ -14,6 +14,7 @@ share no files with the tests.
 
 import contextlib
 import json
+import re
 
 import psutil
 
@@ -98,6 +99,26 @@ class User:
     def wait_for_output(self, started, text):
         wait_for(lambda: started.poll() is not None or text in output_of(started.so_far()), 90)
         assert text in output_of(started.so_far()), output_of(started.so_far())
+
+
+def endings(shell):
+    """Each test's outcome, exit code and reason."""
+    found = {}
+    for folder in (shell.home / "runs").iterdir():
+        summary = json.loads((folder / "output.json").read_text())
+        verdict = json.loads((folder / "verdict.json").read_text())
+        found[summary["name"]] = summary["outcome"], verdict["exit_code"], verdict["reason"]
+    return found
+
+
+def assert_endings(shell, expected):
+    """`expected` has each test's outcome, its exit code and a pattern for the cause."""
+    found = endings(shell)
+    assert {name: end[:2] for name, end in found.items()} == {
+        name: end[:2] for name, end in expected.items()
+    }, found
+    for name, (_, _, words) in expected.items():
+        assert re.search(words, found[name][2]), found[name]
 
 
 def output_of(finished):

@@ -31,16 +31,6 @@ def write_tests(shell, tests):
     (shell.dir / "release_tests.yaml").write_text(json.dumps(suite))
 
 
-def endings(shell):
-    """Each test's outcome, exit code and reason."""
-    found = {}
-    for folder in (shell.home / "runs").iterdir():
-        summary = json.loads((folder / "output.json").read_text())
-        verdict = json.loads((folder / "verdict.json").read_text())
-        found[summary["name"]] = summary["outcome"], verdict["exit_code"], verdict["reason"]
-    return found
-
-
 def pod_named(api, start, namespace="default"):
     """Waits for it, and returns its path."""
     path = f"/api/v1/namespaces/{namespace}/pods"

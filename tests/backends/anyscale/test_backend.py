@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from support.backends import output_of
+from support.backends import assert_endings, output_of
 from support.machine import wait_for
 from support.target_anyscale import BAD_IMAGE, HOST, NO_CAPACITY, TOKEN
 
@@ -62,16 +62,6 @@ def write_tests(user, **tests):
     suite = [{"name": name, "run": run, **user.target.keys, **tests[name]} for name in tests]
     (user.shell.dir / "release_tests.yaml").write_text(json.dumps(suite))
     return "test", *tests, "--backend", "anyscale"
-
-
-def verdicts(user):
-    """The exit code and the reason, by test."""
-    found = {}
-    for folder in (user.shell.home / "runs").iterdir():
-        verdict = json.loads((folder / "verdict.json").read_text())
-        name = json.loads((folder / "output.json").read_text())["name"]
-        found[name] = f"{verdict['exit_code']} {verdict['reason']}"
-    return found
 
 
 def start_and_hold_the_last_request(user):
@@ -156,15 +146,16 @@ def test_a_job_that_never_starts_has_anyscales_own_words(user):
 
     user(*command, "--start-timeout", "3s")
 
-    found = verdicts(user)
-    assert found["unsure"].startswith("15 The job did not start: Anyscale answered 503")
+    assert_endings(
+        user.shell,
+        {
+            "unsure": ("not_started", 15, "Anyscale answered 503"),
+            "image": ("not_started", 15, "manifest unknown"),
+            "capacity": ("not_started", 32, "No instances are available"),
+            "cloud": ("not_started", 15, "nowhere"),
+        },
+    )
     assert not user.target.jobs_of("unsure-")
-    assert found["image"].startswith("15 ")
-    assert "manifest unknown" in found["image"]
-    assert found["capacity"].startswith("32 ")
-    assert "No instances are available" in found["capacity"]
-    assert found["cloud"].startswith("15 ")
-    assert "nowhere" in found["cloud"]
 
 
 def test_a_preempted_or_deleted_job_is_infrastructure(user):
@@ -176,10 +167,13 @@ def test_a_preempted_or_deleted_job_is_infrastructure(user):
         user.target.control(**{fate: job["id"]})
 
     started.finish()
-    found = verdicts(user)
-    assert found["preempt"].startswith("19 ")
-    assert "The spot instance was reclaimed" in found["preempt"]
-    assert found["delete"].startswith("19 The job ended without a record: Anyscale does not know")
+    assert_endings(
+        user.shell,
+        {
+            "preempt": ("cancelled", 19, "The spot instance was reclaimed"),
+            "delete": ("lost", 19, "Anyscale does not know"),
+        },
+    )
 
 
 def test_a_token_from_a_new_log_in_is_picked_up(user, monkeypatch):
@@ -251,12 +245,14 @@ def test_what_is_wrong_is_said_before_anything_is_sent(user):
 
     ran = user(*command, env={"ANYSCALE_CLI_TOKEN": "aph0_made-up-and-wrong"})
 
-    found = verdicts(user)
-    assert found["compute"].startswith("11 ")
-    assert "bad.yaml" in found["compute"]
-    assert found["image"].startswith("11 ")
-    assert found["token"].startswith("12 ")
-    assert "set ANYSCALE_CLI_TOKEN" in found["token"]
+    assert_endings(
+        user.shell,
+        {
+            "compute": ("not_started", 11, r"bad\.yaml"),
+            "image": ("not_started", 11, ""),
+            "token": ("not_started", 12, "set ANYSCALE_CLI_TOKEN"),
+        },
+    )
     assert "Could not" not in output_of(ran)
 
 

@@ -16,9 +16,9 @@ from job_wrapper.backends import JobState
 from job_wrapper.backends.kubernetes.backend import KubernetesBackend
 from job_wrapper.errors import Refusal
 from support import kubernetes_node as node
-from support.backends import output_of
+from support.backends import assert_endings, endings, output_of
 from support.kubernetes_cluster import pod_template
-from support.kubernetes_jobs import endings, make_job, pod_named, write_tests
+from support.kubernetes_jobs import make_job, pod_named, write_tests
 from support.machine import wait_for
 
 pytestmark = [pytest.mark.xdist_group("kubernetes"), pytest.mark.timeout(240)]
@@ -50,15 +50,6 @@ def in_new_namespace(user, **labels):
     namespace = user.target.cluster.new_namespace(**labels)
     user.target.admit_user(namespace)
     return namespace
-
-
-def assert_endings(shell, expected):
-    found = endings(shell)
-    assert {name: end[:2] for name, end in found.items()} == {
-        name: end[:2] for name, end in expected.items()
-    }, found
-    for name, (_, _, words) in expected.items():
-        assert re.search(words, found[name][2]), found[name]
 
 
 def test_each_pod_that_cannot_start_says_why(user):
@@ -141,13 +132,14 @@ def test_each_pod_that_the_cluster_ends_says_why(user, api):
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction"}
     api.create(f"{drained}/eviction", eviction | {"metadata": {"name": drained.rpartition("/")[2]}})
     api.delete(pod_named(api, "deleted"))
-    started.finish()
+    signals = {summary["name"]: summary["signal"] for summary in started.finish().summaries}
 
+    assert signals["deleted"] == "SIGTERM"
     assert_endings(
         user.shell,
         {
             "drained": ("cancelled", 19, "the pod was evicted"),
-            "deleted": ("cancelled", 143, "cancelled by SIGTERM"),
+            "deleted": ("cancelled", 143, ""),
             "greedy": ("out_of_memory", 40, "OOMKilled, with a memory limit of 64Mi"),
             "pressed": ("not_started", 19, "evicted: The node was low on disk"),
         },

@@ -6,14 +6,15 @@ import urllib.request
 
 import pytest
 
+from job_wrapper.backends.kit.log_protocol import summary_in
 from job_wrapper.backends.kubernetes.service import KubernetesService
 from job_wrapper.backends.services import Deployment
 from job_wrapper.errors import Refusal
 from job_wrapper.suite.schema.stage import Service
 from support import kubernetes_node as node
-from support.backends import output_of
+from support.backends import endings, output_of
 from support.kubernetes_cluster import MODEL_SERVERS, pod_template
-from support.kubernetes_jobs import endings, make_job
+from support.kubernetes_jobs import make_job
 from support.machine import free_port, is_listening, wait_for
 
 pytestmark = [pytest.mark.xdist_group("kubernetes"), pytest.mark.timeout(240)]
@@ -134,7 +135,8 @@ def test_a_script_is_probed_serves_and_is_torn_down(serve, api, tmp_path):
     wait_for(lambda: "the token is ***" in served.log())
     assert not served.host.is_gone(served.handle)
     served.tear_down_from_the_saved_handle()
-    assert "cancelled by SIGTERM" in served.log()  # although its pod has gone
+    summary = summary_in(served.log().encode(), served.handle["run_id"])  # Its pod has gone.
+    assert (summary.outcome, summary.signal) == ("cancelled", "SIGTERM")
     assert not is_listening(port)
     assert served.status().has_died
 

@@ -87,7 +87,8 @@ def test_a_task_on_two_instances_and_then_again(user, aws, podman):
     assert len(re.findall(r"Layer \w{12}: ", first.stdout)) == 2
     assert "data: 2 file(s) sent, 0 unchanged." in first.stdout
     record, request = user.record(), aws.job_of(user.folder.name).request
-    assert record["reason"] == "On all 2 instances: The workload succeeded."
+    assert (record["outcome"], record["return_code"]) == ("success", 0)
+    assert record["reason"].startswith("On all 2 instances: ")
     assert (record["results"], record["uploaded_results"]) == ({"rank": 0}, False)
     own = texts_in(user.folder / "artifacts/instances/algo-2")
     assert json.loads(own["results.json"]) == {"rank": 1}
