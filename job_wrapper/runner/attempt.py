@@ -8,12 +8,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from job_wrapper.backends import Backend, CredentialsRefused, Fault, Job, find_backend
+from job_wrapper.backends import Backend, CredentialsRefused, Fault, Job
 from job_wrapper.backends.contract import OutOfMemory
 from job_wrapper.errors import Refusal
 from job_wrapper.record.context import Context, Origin
-from job_wrapper.record.folder import RunFolder
-from job_wrapper.record.home import fallback_warning, folder_of, new_run_id
+from job_wrapper.record.home import fallback_warning
 from job_wrapper.record.log import LogWriter, put_back_if_needed
 from job_wrapper.record.parts import JobRef
 from job_wrapper.record.run import RunRecord
@@ -21,7 +20,6 @@ from job_wrapper.record.summary import Outcome, Summary, timestamp
 from job_wrapper.record.verdict import Code, Verdict
 from job_wrapper.runner.ci_step import tags_for
 from job_wrapper.runner.collect import collect_from_backend, collect_from_store
-from job_wrapper.runner.definitions import masker_for
 from job_wrapper.runner.expiry import expiry_warnings
 from job_wrapper.runner.job_control import JobControl
 from job_wrapper.runner.pace import PaceWatch
@@ -51,7 +49,7 @@ def make_attempt(
     origin = request.origin(number, retry_of)
     with _begin(request, origin, session) as runner:
         try:
-            backend = find_backend(request.backend)(settings.address)
+            backend = request.new_backend()
             job = request.job(backend, runner.run_id, origin)
             job = replace(job, tags=tags_for(job)) if backend.is_remote else job
             backend.render(job)
@@ -81,11 +79,9 @@ def record_unstarted(
 
 @contextlib.contextmanager
 def _begin(request: RunRequest, origin: Origin, session: Session) -> Iterator["AttemptRunner"]:
-    test, folder = request.test, new_folder()
-    recorder = Recorder.begin(folder, test.name, request.settings.upload, masker_for(test))
-    with folder.owned_if_free():
-        session.reporter.began(folder.run_id, recorder.summary.name, origin.attempt or 1)
-        yield AttemptRunner(test, recorder, session, origin)
+    with request.new_run() as recorder:
+        session.reporter.began(recorder.folder.run_id, recorder.summary.name, origin.attempt or 1)
+        yield AttemptRunner(request.test, recorder, session, origin)
 
 
 class AttemptRunner:
@@ -310,13 +306,3 @@ class AttemptRunner:
             yield
         except (Fault, Refusal) as error:
             self.note(f"Could not {action}: {error}")
-
-
-def new_folder() -> RunFolder:
-    folder = folder_of(new_run_id())
-    try:
-        folder.path.mkdir(parents=True)
-    except OSError as error:
-        message = f"cannot create {folder.path}: {error.strerror}; set JOB_WRAPPER_HOME"
-        raise Refusal(message, Code.SETUP) from None
-    return folder

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 
 from job_wrapper.backends import Backend, Fault, JobState, find_backend
 from job_wrapper.errors import Refusal
-from job_wrapper.record.home import folder_of, is_run_id, new_run_id
+from job_wrapper.record.home import is_run_id, new_run_id
 from job_wrapper.record.log import set_aside
 from job_wrapper.record.parts import JobRef
 from job_wrapper.record.run import RunRecord
@@ -29,7 +29,6 @@ from job_wrapper.runner.definitions import masker_for
 from job_wrapper.runner.request import RunRequest
 from job_wrapper.runner.session import Reporter, Session
 from job_wrapper.store.handles import note_stored_handle, was_judged_at
-from job_wrapper.store.recorder import Recorder
 
 Tags = Mapping[str, str]
 
@@ -64,7 +63,7 @@ def _remote_requests(request: RunRequest) -> Iterator[RunRequest]:
 
 
 def _settle(request: RunRequest, step: CiStep, session: Session) -> RunRecord | None:
-    backend = find_backend(request.backend)(request.settings.address)
+    backend = request.new_backend()
     try:
         job = request.job(backend, new_run_id(), request.origin())
         handle, ours = backend.handle(job), tags_for(job)
@@ -103,7 +102,7 @@ def _are_of_several_legs(jobs: Mapping[str, Tags]) -> bool:
 
 
 def _doubt_about(request: RunRequest, run_id: str) -> str:
-    uri = _recorder(request, run_id).delivery.run_uri
+    uri = request.recorder(run_id).delivery.run_uri
     advice = f"If its agent was lost, `job-wrapper cancel {uri}` stops it. " if uri else ""
     return (
         f"Warning: the job of run {run_id} is left running, as it may be that of a parallel leg. "
@@ -115,7 +114,7 @@ def _take_over(
     request: RunRequest, run_id: str, session: Session, *, may_attach: bool
 ) -> RunRecord | None:
     """See the job to its end. Return its run if that is the result, or if the job is left."""
-    recorder = _recorder(request, run_id)
+    recorder = request.recorder(run_id)
     folder, uri = recorder.folder, recorder.delivery.run_uri
     # Whoever gave the run its verdict has stopped the job, which is only winding down.
     if folder.is_finished or (uri and was_judged_at(uri, session.deadline_in(30))):
@@ -125,8 +124,7 @@ def _take_over(
         if not is_ours:
             return None
         # The handle is made here, so nothing that the platform said decides where requests go.
-        origin, kind = request.origin(), find_backend(request.backend)
-        maker = kind(request.settings.address)
+        origin, maker = request.origin(), request.new_backend()
         job = request.job(maker, run_id, origin)
         ref = job_ref(request, maker, job)
         set_aside(folder)
@@ -134,7 +132,7 @@ def _take_over(
         recorder.save_job(ref)
         recorder.save_summary()
         # A job that still waits has done no work, and may have been told to stop already.
-        watcher = kind(ref.address)
+        watcher = request.new_backend()
         attaches = may_attach and _is_running(watcher, ref)
         action = "Attaching to it." if attaches else "Stopping it first."
         _say(request, session, f"An earlier attempt left the job of run {run_id} running. {action}")
@@ -149,7 +147,7 @@ def _take_over(
         with session.branch(session.reporter if attaches else Reporter()) as own:
             runner = AttemptRunner(request.test, recorder, own, origin)
             runner.save_context()
-            record = runner.run(kind(ref.address), ref, None)
+            record = runner.run(request.new_backend(), ref, None)
     # An agent that was only cut off stops its job once it hears that it has been given up on.
     was_stopped_by_agent = record.verdict.status is Status.CANCELLED and not (
         session.cancelled.is_set() or folder.cancel_was_requested
@@ -159,7 +157,7 @@ def _take_over(
     # A stopped job may still be saving its state, where the new job will look for it.
     deadline = session.deadline_in(_WINDING_DOWN_SECONDS)
     while time.monotonic() < deadline() and _is_running(watcher, ref):
-        session.cancelled.wait(kind.poll_seconds)
+        session.cancelled.wait(watcher.poll_seconds)
     return None
 
 
@@ -168,11 +166,6 @@ def _is_running(backend: Backend, ref: JobRef) -> bool:
         return backend.status(ref.handle).state is JobState.RUNNING
     except (Fault, Refusal):
         return False
-
-
-def _recorder(request: RunRequest, run_id: str) -> Recorder:
-    test = request.test
-    return Recorder.begin(folder_of(run_id), test.name, request.settings.upload, masker_for(test))
 
 
 def _say(request: RunRequest, session: Session, text: str) -> None:

@@ -13,11 +13,8 @@ from job_wrapper.record.paired import PairedResult
 from job_wrapper.record.run import RunRecord
 from job_wrapper.record.summary import Outcome, timestamp
 from job_wrapper.record.verdict import Status, Verdict
-from job_wrapper.runner.attempt import new_folder
 from job_wrapper.runner.checkouts import Checkouts
-from job_wrapper.runner.definitions import masker_for
 from job_wrapper.runner.publish import Publisher
-from job_wrapper.store.recorder import Recorder
 from job_wrapper.wrapper.context import describe_context
 from job_wrapper.wrapper.plan import Plan, Step
 
@@ -30,26 +27,26 @@ def save_paired(
     began: float,
 ) -> RunRecord:
     """It is made last, so that `last` names it and not one of its trials. `began` is Unix time."""
-    test, settings, folder = checkouts.test, checkouts.request.settings, new_folder()
-    recorder = Recorder.begin(folder, test.name, settings.upload, masker_for(test))
-    recorder.has_run_secrets = True
-    summary, was_cancelled = recorder.summary, verdict.status is Status.CANCELLED
-    summary.started_at, summary.finished_at = timestamp(began), timestamp(time.time())
-    summary.total_time_taken = time.time() - began
-    summary.outcome = Outcome.CANCELLED if was_cancelled else Outcome.SUCCESS
-    summary.outcome = summary.outcome if was_cancelled or verdict.ran_through else Outcome.FAILED
-    summary.reason = recorder.masker.mask_text(verdict.reason)
-    origin = replace(checkouts.request.origin(), purpose=Purpose.AB)
-    plan = Plan(test.name, Step(test.script, None), origin=origin)
-    context = describe_context(plan, os.environ, str(test.folder))
-    if result.head:
-        context.git_commit, context.is_dirty = result.head, False
-    with folder.owned_if_free(), tempfile.TemporaryDirectory() as scratch:
+    test, request = checkouts.test, checkouts.request
+    with request.new_run() as recorder, tempfile.TemporaryDirectory() as scratch:
+        recorder.has_run_secrets = True
+        summary = recorder.summary
+        summary.started_at, summary.finished_at = timestamp(began), timestamp(time.time())
+        summary.total_time_taken = time.time() - began
+        outcome = Outcome.SUCCESS if verdict.ran_through else Outcome.FAILED
+        summary.outcome = Outcome.CANCELLED if verdict.status is Status.CANCELLED else outcome
+        summary.reason = recorder.masker.mask_text(verdict.reason)
+        origin = replace(request.origin(), purpose=Purpose.AB)
+        plan = Plan(test.name, Step(test.script, None), origin=origin)
+        context = describe_context(plan, os.environ, str(test.folder))
+        if result.head:
+            context.git_commit, context.is_dirty = result.head, False
         recorder.save_context(context)
         recorder.save_paired(result)
         recorder.note_measurements({})
         for name, text in files.items():
             (file := Path(scratch, name)).write_text(text, errors="replace")
             recorder.collect_artifact(file, no_deadline, {})
-        with Publisher(recorder, settings.upload_timeout, checkouts.session.at_most) as publisher:
+        seconds = request.settings.upload_timeout
+        with Publisher(recorder, seconds, checkouts.session.at_most) as publisher:
             return publisher.publish(verdict)

@@ -1,16 +1,19 @@
 """What the runner is asked to do, the job that it makes of that, and what comes of it."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from job_wrapper.backends import Backend, Job
+from job_wrapper.backends import Backend, Job, find_backend
+from job_wrapper.errors import Refusal
 from job_wrapper.record.context import BackendChoice, Origin, Purpose
-from job_wrapper.record.home import new_run_id
+from job_wrapper.record.home import folder_of, new_run_id
 from job_wrapper.record.run import RunRecord
 from job_wrapper.record.verdict import Code, Status, Verdict
 from job_wrapper.runner.definitions import masker_for, record_definition
 from job_wrapper.store.delivery import Destinations
+from job_wrapper.store.recorder import Recorder
 from job_wrapper.suite import Test
 from job_wrapper.suite.byod import without_expanded
 from job_wrapper.wrapper.plan import Plan, Step
@@ -61,6 +64,26 @@ class RunRequest:
     @property
     def backend(self) -> str:
         return self.settings.backend or self.test.backend or "local"
+
+    def new_backend(self) -> Backend:
+        return find_backend(self.backend)(self.settings.address)
+
+    def recorder(self, run_id: str) -> Recorder:
+        """Return an empty record of that run of the test. Nothing is written yet."""
+        test = self.test
+        return Recorder.begin(folder_of(run_id), test.name, self.settings.upload, masker_for(test))
+
+    @contextlib.contextmanager
+    def new_run(self) -> Iterator[Recorder]:
+        """Make a run's folder, which we own until the block ends. Raises Refusal."""
+        recorder = self.recorder(new_run_id())
+        try:
+            recorder.folder.path.mkdir(parents=True)
+        except OSError as error:
+            problem = f"cannot create {recorder.folder.path}: {error.strerror}"
+            raise Refusal(f"{problem}; set JOB_WRAPPER_HOME", Code.SETUP) from None
+        with recorder.folder.owned_if_free():
+            yield recorder
 
     def origin(self, attempt: int = 1, retry_of: str | None = None) -> Origin:
         """What a run's context says of the test, and of how the run relates to others."""

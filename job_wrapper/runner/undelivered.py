@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from job_wrapper.record.home import folder_of, new_run_id
-from job_wrapper.record.summary import fit_name
+from job_wrapper.record.home import new_run_id
 from job_wrapper.runner.request import RunRequest, TestResult
-from job_wrapper.store.delivery import Delivery, Destinations
 from job_wrapper.store.local import undelivered
 
 _MOST_NAMES = 4
@@ -41,8 +39,7 @@ def undelivered_of(result: TestResult) -> list[Undelivered]:
 
 def require_writable_stores(requests: Sequence[RunRequest]) -> None:
     """Raises Refusal. Each store is tried once, in the folder of a test that it is to hold."""
-    for root, request in {each.settings.upload: each for each in requests}.items():
+    for request in {each.settings.upload: each for each in requests}.values():
         if request.settings.require_upload:
-            name = fit_name(TestResult.of(request.test).name)
-            delivery = Delivery(folder_of(new_run_id()), name, Destinations(root))
+            delivery = request.recorder(new_run_id()).delivery
             delivery.require_writable(request.settings.upload_timeout)

@@ -10,18 +10,16 @@ from typing import Any
 from job_wrapper.analysis.limits import Reported
 from job_wrapper.record.case import Case
 from job_wrapper.record.context import Origin
-from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.home import fallback_warning
 from job_wrapper.record.log import LogWriter
 from job_wrapper.record.parts import StageRecord, StageState
 from job_wrapper.record.summary import TIMEOUT_CODE, Outcome, Summary, timestamp
 from job_wrapper.record.verdict import Status, Verdict
-from job_wrapper.runner.definitions import masker_for
 from job_wrapper.runner.poll import PrefixedLines
-from job_wrapper.runner.request import RunRequest
 from job_wrapper.runner.session import Reporter
 from job_wrapper.runner.stages.numbers import StageNumbers
 from job_wrapper.store.recorder import Recorder
+from job_wrapper.suite import Test
 from job_wrapper.units import format_duration
 from job_wrapper.wrapper.context import describe_context
 from job_wrapper.wrapper.plan import Plan, Step
@@ -49,27 +47,21 @@ def state_of(verdict: Verdict) -> StageState:
 
 
 class StagedRecordWriter:
-    def __init__(self, request: RunRequest, folder: RunFolder, reporter: Reporter) -> None:
-        self._request, self._reporter = request, reporter
-        self.folder, self.masker = folder, masker_for(request.test)
-        self.recorder = Recorder.begin(
-            folder, request.test.name, request.settings.upload, self.masker
-        )
-        self.summary = self.recorder.summary
-        self.recorder.announce = self.say
-        self.stages = {
-            stage.name: StageRecord(stage.name, stage.kind) for stage in request.test.stages or ()
-        }
+    def __init__(self, test: Test, recorder: Recorder, reporter: Reporter) -> None:
+        self._test, self.recorder, self._reporter = test, recorder, reporter
+        self.folder, self.masker, self.summary = recorder.folder, recorder.masker, recorder.summary
+        recorder.announce = self.say
+        self.stages = {each.name: StageRecord(each.name, each.kind) for each in test.stages or ()}
         # What a reused stage measured when it ran is judged, and never recorded as new.
-        self.measured, self.reused = (StageNumbers(request.test.declarations) for _ in range(2))
-        self._log = LogWriter(folder, Plan.log_limit)
+        self.measured, self.reused = (StageNumbers(test.declarations) for _ in range(2))
+        self._log = LogWriter(self.folder, Plan.log_limit)
         self._began = self._stage_began = time.monotonic()
         self._open_case: Case | None = None
         self._summaries: list[Summary] = []
         self._lock = threading.RLock()
 
     def open(self, origin: Origin) -> None:
-        test = self._request.test
+        test = self._test
         plan = Plan(test.name, Step(f"stages: {', '.join(self.stages)}", None), origin=origin)
         self.recorder.save_context(describe_context(plan, os.environ, str(test.folder)))
         self._save()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from job_wrapper.backends import Fault, find_backend
+from job_wrapper.backends import Fault
 from job_wrapper.backends.local import LocalBackend
 from job_wrapper.backends.services import Deployment, find_host
 from job_wrapper.errors import Refusal
@@ -121,7 +121,7 @@ def render_request(request: RunRequest, earlier: Sequence[Stage] = ()) -> dict[s
     """
     if request.test.stages:
         return {"stages": list(_render_stages(request, [*earlier]))}
-    backend = find_backend(request.backend)(request.settings.address)
+    backend = request.new_backend()
     return backend.render(request.job(backend, new_run_id(), request.origin()))
 
 

@@ -12,10 +12,9 @@ from job_wrapper.backends import find_backend
 from job_wrapper.deadline import no_deadline
 from job_wrapper.errors import Refusal
 from job_wrapper.record.files import chunks_of, digest_of, replace_file
-from job_wrapper.record.home import folder_of, is_run_id, path_segment
+from job_wrapper.record.home import folder_of, is_run_id
 from job_wrapper.record.parts import OutputFile
 from job_wrapper.record.run import RunRecord
-from job_wrapper.record.summary import fit_name
 from job_wrapper.record.verdict import Code, Verdict
 from job_wrapper.runner.attempt import make_attempt
 from job_wrapper.runner.definitions import masker_for
@@ -32,11 +31,11 @@ from job_wrapper.runner.stages.record_writer import StageResult
 from job_wrapper.runner.stages.requests import Upstream, stage_request
 from job_wrapper.store.folder_walk import files_below
 from job_wrapper.store.local import load
+from job_wrapper.store.recorder import Recorder
 from job_wrapper.store.remote import Parts, RunStore
 from job_wrapper.suite import Test
 from job_wrapper.suite.schema.stage import Stage
 from job_wrapper.suite.stage_tests import stage_test
-from uploaders import parse_uri
 
 
 def run_script(
@@ -110,11 +109,11 @@ def _reused(test: Test, run_id: str, upload: str | None, *, exactly: bool = Fals
         raise UnusableRun("that is not a run's id")
     with contextlib.ExitStack() as stack:
         try:
-            if (folder := folder_of(run_id)).is_finished:
-                record = load(folder)
-            elif upload:
-                name = path_segment(fit_name(masker_for(test).mask_name(test.name)))
-                record = _fetch(test, str(parse_uri(upload).child(name, run_id)), stack)
+            earlier = Recorder.begin(folder_of(run_id), test.name, upload, masker_for(test))
+            if earlier.folder.is_finished:
+                record = load(earlier.folder)
+            elif uri := earlier.delivery.run_uri:
+                record = _fetch(test, uri, stack)
             else:
                 raise UnusableRun("it is no longer on record")
         except Refusal as refusal:

@@ -12,7 +12,6 @@ from job_wrapper.record.parts import StageState
 from job_wrapper.record.run import RunRecord
 from job_wrapper.record.summary import Outcome
 from job_wrapper.record.verdict import Code, Verdict
-from job_wrapper.runner.attempt import new_folder
 from job_wrapper.runner.publish import Publisher, Trouble, code_of
 from job_wrapper.runner.request import RunRequest
 from job_wrapper.runner.session import Reporter, Session
@@ -38,14 +37,13 @@ _TICK_SECONDS = 0.1
 def make_staged_attempt(
     request: RunRequest, number: int, retry_of: str | None, session: Session, run_test: RunTest
 ) -> RunRecord:
-    folder = new_folder()
-    with folder.owned_if_free(), session.branch(Reporter()) as own_session:
-        writer = StagedRecordWriter(request, folder, session.reporter)
-        publisher = Publisher(writer.recorder, request.settings.upload_timeout, session.at_most)
+    with request.new_run() as recorder, session.branch(Reporter()) as own_session:
+        writer = StagedRecordWriter(request.test, recorder, session.reporter)
+        publisher = Publisher(recorder, request.settings.upload_timeout, session.at_most)
         staged = _StagedRun(request, writer, publisher, own_session, run_test)
         # While we hold this lock, nobody takes the run for lost.
-        with folder.claimed_if_free(), publisher:
-            session.reporter.began(folder.run_id, writer.summary.name, number)
+        with recorder.folder.claimed_if_free(), publisher:
+            session.reporter.began(recorder.folder.run_id, writer.summary.name, number)
             writer.open(request.origin(number, retry_of))
             verdict = staged.run()
             writer.close()
