@@ -115,7 +115,9 @@ class AttemptRunner:
         relay = Relay(self.run_id, pace.feed)
         poller = Poller(backend, relay, self._session, self.note)
         control = JobControl(backend, ref, self._session, poller.say, is_submitted=not job)
-        with self._naming_if_abandoned(backend, control):
+        with contextlib.ExitStack() as stack:
+            if backend.is_remote:
+                stack.enter_context(self._session.if_abandoned(lambda: self._last_words(control)))
             with self._session.stopping_with(control.stop_for_cancel), pace:
                 trouble, platform_message = self._follow(backend, job, control, poller)
             if log:
@@ -132,9 +134,11 @@ class AttemptRunner:
                 trouble = Fault(platform_message)
             has_started = poller.has_started or relay.has_output
             attempt = self.conclude(trouble, ref.upload_timeout, has_started=has_started)
-        with self._noting_failure_to("clean up after the job"):
+        try:
             self._session.with_retries(lambda: backend.cleanup(ref.handle), poller.say)
             self._folder.forget_job()
+        except (Fault, Refusal) as error:
+            self.note(f"Could not clean up after the job: {error}")
         return attempt
 
     def conclude(
@@ -179,8 +183,6 @@ class AttemptRunner:
         if trouble:
             return trouble, ""
         status = poller.follow(ref.handle, ref.start_timeout, ref.time_limit)
-        if not poller.may_run_on:
-            poller.read_last_logs(ref.handle)
         return status.fault, status.message
 
     def _submit(self, backend: Backend, job: Job, control: JobControl) -> Trouble | None:
@@ -260,19 +262,10 @@ class AttemptRunner:
         self._session.reporter.ended(attempt)
         return attempt
 
-    def _naming_if_abandoned(
-        self, backend: Backend, control: JobControl
-    ) -> contextlib.AbstractContextManager[None]:
-        def last_words() -> str:
-            state = "has been told to stop" if control.is_stopped else "may still be running"
-            text = f"The job of {self._test.name} {state}. {self._commands()}"
-            return self._recorder.masker.mask_text(text)
-
-        return (
-            self._session.if_abandoned(last_words)
-            if backend.is_remote
-            else contextlib.nullcontext()
-        )
+    def _last_words(self, control: JobControl) -> str:
+        state = "has been told to stop" if control.is_stopped else "may still be running"
+        text = f"The job of {self._test.name} {state}. {self._commands()}"
+        return self._recorder.masker.mask_text(text)
 
     def _commands(self) -> str:
         run = shlex.quote((self._is_in_store and self._recorder.delivery.run_uri) or self.run_id)
@@ -299,10 +292,3 @@ class AttemptRunner:
     def _cancelled_by(self) -> int:
         from_another_shell = self._folder.cancel_was_requested
         return self._session.cancel_signal or (signal.SIGTERM if from_another_shell else 0)
-
-    @contextlib.contextmanager
-    def _noting_failure_to(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except (Fault, Refusal) as error:
-            self.note(f"Could not {action}: {error}")

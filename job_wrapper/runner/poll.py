@@ -117,8 +117,7 @@ class Poller:
     ) -> None:
         self._backend, self._relay, self._session, self._note = backend, relay, session, note
         self._last_note, self._cancelled_at = "", math.inf
-        self.has_started = self._has_read_all = False
-        self.may_run_on = False
+        self.has_started = self.may_run_on = False
         self.refused_log: CredentialsRefused | None = None
 
     def follow(self, handle: Handle, start_timeout: float, time_limit: float | None) -> JobStatus:
@@ -151,10 +150,7 @@ class Poller:
                 self.say(f"Could not ask about the job, which goes on: {error}")
             self._pause()
 
-    def read_last_logs(self, handle: Handle) -> None:
-        if self._has_read_all:
-            return
-        self._has_read_all = True
+    def _read_last_logs(self, handle: Handle) -> None:
         try:
             while data := self._session.with_retries(lambda: self._backend.logs(handle), self.say):
                 self._relay.feed(data)
@@ -165,7 +161,7 @@ class Poller:
 
     def _conclude(self, handle: Handle, status: JobStatus) -> JobStatus:
         """The log says whether the machine lacked something, which the platform cannot know."""
-        self.read_last_logs(handle)
+        self._read_last_logs(handle)
         if not (refusal := self._relay.refusal):
             return status
         self.has_started = self._relay.has_output = False
@@ -201,6 +197,8 @@ class Poller:
             self._session.with_retries(lambda: self._backend.cancel(handle), self.say)
         except (Fault, Refusal):
             self.may_run_on = True
+        else:
+            self._read_last_logs(handle)
         return JobStatus(JobState.ENDED, str(fault), fault)
 
     def _pause(self) -> None:
