@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,30 +51,32 @@ class CiStep:
     hides_variables: bool = False
 
 
-def current_step(env: Mapping[str, str]) -> CiStep | None:
+def number_in(variable: str) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    return int(text) if text.isdecimal() else None
+
+
+def current_step() -> CiStep | None:
     def name(variables: list[str]) -> list[str | None]:
         return [env.get(variable) for variable in (*variables, _OWN_NAME)]
 
-    def number(variable: str) -> int:
-        return int(text) if (text := env.get(variable, "").strip()).isdecimal() else 0
-
-    is_named = bool(env.get(_OWN_NAME))
+    env, is_named = os.environ, bool(os.environ.get(_OWN_NAME))
     if env.get("BUILDKITE_BUILD_ID") and env.get("BUILDKITE_STEP_ID"):
-        variables = _step_variables(env)
+        variables = _step_variables()
         return CiStep(
             [*name(_BUILDKITE_NAME), variables],
-            number("BUILDKITE_RETRY_COUNT"),
+            number_in("BUILDKITE_RETRY_COUNT") or 0,
             env.get("BUILDKITE_JOB_ID", ""),
             hides_variables=variables is None and not is_named,
         )
     if env.get("GITHUB_RUN_ID") and env.get("GITHUB_JOB"):
         # No variable names the leg of a matrix. But a workflow can be run again only once all of
         # its jobs are over, so whatever an earlier attempt has left belongs to nobody.
-        attempt = max(0, number("GITHUB_RUN_ATTEMPT") - 1)
+        attempt = (number_in("GITHUB_RUN_ATTEMPT") or 1) - 1
         return CiStep(name(_GITHUB_NAME), attempt, may_attach=is_named)
     if env.get("CI_PIPELINE_ID") and env.get("CI_JOB_NAME"):
         # GitLab puts the leg into the job's name, and gives a retry a new and higher id.
-        return CiStep(name(_GITLAB_NAME), number("CI_JOB_ID"))
+        return CiStep(name(_GITLAB_NAME), number_in("CI_JOB_ID") or 0)
     if env.get("JENKINS_URL") and env.get("BUILD_TAG"):
         # Jenkins counts no retries, and a parallel branch looks just like one.
         return CiStep(name(_JENKINS_NAME), _STARTED_AT, may_stop=is_named, may_attach=is_named)
@@ -84,7 +85,7 @@ def current_step(env: Mapping[str, str]) -> CiStep | None:
 
 def tags_for(job: Job) -> dict[str, str]:
     """Outside CI there are none. Each value is short and plain enough for any platform."""
-    if not (step := current_step(os.environ)):
+    if not (step := current_step()):
         return {}
     origin = job.plan.origin
     assert origin.test
@@ -113,10 +114,10 @@ def tags_for(job: Job) -> dict[str, str]:
     return tags
 
 
-def _step_variables(env: Mapping[str, str]) -> str | None:
+def _step_variables() -> str | None:
     """Return the step's own `env`, from the agent's file. A container does not see that file."""
     try:
-        lines = Path(env["BUILDKITE_ENV_FILE"]).read_text(errors="replace").splitlines()
+        lines = Path(os.environ["BUILDKITE_ENV_FILE"]).read_text(errors="replace").splitlines()
     except (KeyError, OSError):
         return None
     return "\n".join(sorted(line for line in lines if not line.startswith("BUILDKITE")))

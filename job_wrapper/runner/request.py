@@ -164,11 +164,3 @@ class TestResult:
             return self.attempts[-1].verdict
         reason = "The tests were cancelled before this one had a record."
         return Verdict(Status.CANCELLED, 0, reason)
-
-
-def exit_code(results: list[TestResult]) -> int:
-    """Return the highest code. Ray's codes rise from the platform's faults to the test's own."""
-    failures = [result for result in results if result.verdict.exit_code]
-    if failures and all(result.retry_is_due for result in failures):
-        return Code.RETRY_DUE
-    return max((result.verdict.exit_code for result in failures), default=0)

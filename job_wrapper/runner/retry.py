@@ -8,6 +8,7 @@ from job_wrapper.record.files import append_line
 from job_wrapper.record.run import RunRecord
 from job_wrapper.record.verdict import Code, Status, Verdict
 from job_wrapper.runner.attempt import make_attempt, record_unstarted
+from job_wrapper.runner.ci_step import number_in
 from job_wrapper.runner.lost_jobs import settle_lost_jobs
 from job_wrapper.runner.request import RunRequest, TestResult
 from job_wrapper.runner.session import Session
@@ -21,13 +22,11 @@ _LONGEST_DELAY = 1800
 _NEVER_RETRIED = (Code.COMMAND_LINE, Code.CONFIGURATION, Code.SETUP, Code.RESULTS_UNOBTAINABLE)
 
 
-def run_test(
-    request: RunRequest, result: TestResult, session: Session, *, is_alone: bool = False
-) -> None:
+def run_test(request: RunRequest, result: TestResult, session: Session) -> None:
     """Add each attempt to `result` as it ends, and then say if the test's state has changed."""
     with turn(request, session) as has_its_turn, session.clock.honouring(request.test.run.grace):
         if has_its_turn:
-            _make_attempts(request, result, session, is_alone)
+            _make_attempts(request, result, session)
         else:
             result.attempts.append(attempt := record_unstarted(request, session))
             _append_summary(attempt, request.settings.summary_file, session)
@@ -39,16 +38,14 @@ def run_test(
 
 def most_retries() -> int | None:
     """Return Ray's cap on the retries of a Buildkite step."""
-    return _number("BUILDKITE_MAX_RETRIES")
+    return number_in("BUILDKITE_MAX_RETRIES")
 
 
-def _make_attempts(
-    request: RunRequest, result: TestResult, session: Session, is_alone: bool
-) -> None:
+def _make_attempts(request: RunRequest, result: TestResult, session: Session) -> None:
     """There is one budget of retries, and those that Buildkite has made count against it. A step
     that runs just this test leaves its retries to Buildkite, which gives each a fresh agent.
     """
-    used = _number("BUILDKITE_RETRY_COUNT") or 0
+    used = number_in("BUILDKITE_RETRY_COUNT") or 0
     if (budget := request.settings.retries) is None:
         budget = request.test.run.num_retries
     in_buildkite = os.environ.get("BUILDKITE") == "true" or "BUILDKITE_RETRY_COUNT" in os.environ
@@ -61,7 +58,7 @@ def _make_attempts(
         is_cancelled = session.cancelled.is_set() or attempt.folder.cancel_was_requested
         if used >= budget or is_cancelled or not _may_help(request, attempt.verdict):
             return
-        if in_buildkite and is_alone:
+        if in_buildkite and request.settings.invocation_size == 1 and not request.triggered_by:
             result.retry_is_due = True
             return
         first_delay = request.settings.retry_delay if attempt.verdict.is_infrastructure else 0
@@ -99,8 +96,3 @@ def _may_help(request: RunRequest, verdict: Verdict) -> bool:
 
 def _backoff(first: float, retries_so_far: int) -> float:
     return min(first * 2.0 ** min(retries_so_far, 20), _LONGEST_DELAY) * random.uniform(0.5, 1)
-
-
-def _number(variable: str) -> int | None:
-    text = os.environ.get(variable, "").strip()
-    return int(text) if text.isdecimal() else None

@@ -175,14 +175,13 @@ class RequestQueue:
     """
 
     def __init__(self, requests: Iterable[RunRequest]) -> None:
-        self._positions = {_Claim(request): at for at, request in enumerate(requests)}
-        self._waiting, self._running = [*self._positions], list[_Claim]()
+        self._waiting, self._running = [*map(_Claim, requests)], list[_Claim]()
         self._lock = threading.Lock()
 
-    def positions(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[RunRequest]:
         """Each thread has an iterator of its own. A test runs until the next is asked for."""
         while claim := self._take():
-            yield self._positions[claim]
+            yield claim.request
             with self._lock:
                 self._running.remove(claim)
 

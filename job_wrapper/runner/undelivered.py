@@ -1,10 +1,8 @@
-"""What the store lacks of a test's runs, and what `--require-upload` makes of that."""
+"""What the store lacks of a test's runs."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from job_wrapper.record.home import new_run_id
-from job_wrapper.runner.request import RunRequest, TestResult
+from job_wrapper.runner.request import TestResult
 from job_wrapper.store.local import undelivered
 
 _MOST_NAMES = 4
@@ -35,11 +33,3 @@ def undelivered_of(result: TestResult) -> list[Undelivered]:
         if names := sorted({*pending, *attempt.summary.undelivered}):
             found.append(Undelivered(attempt.run_id, names, bool(pending)))
     return found
-
-
-def require_writable_stores(requests: Sequence[RunRequest]) -> None:
-    """Raises Refusal. Each store is tried once, in the folder of a test that it is to hold."""
-    for request in {each.settings.upload: each for each in requests}.values():
-        if request.settings.require_upload:
-            delivery = request.recorder(new_run_id()).delivery
-            delivery.require_writable(request.settings.upload_timeout)
