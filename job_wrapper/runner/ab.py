@@ -1,15 +1,16 @@
 """Comparing two commits in pairs of runs, until the answer is known or the budget is spent."""
 
 import os
-import signal
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import get_args
 
 from job_wrapper.analysis.paired import DEFAULT_THRESHOLD, Comparison, fewest_pairs
 from job_wrapper.analysis.paired_metrics import Choice, choose_metrics
 from job_wrapper.errors import Refusal
-from job_wrapper.record.paired import PairedResult, Ratio
+from job_wrapper.record.paired import PairedResult, PairedVerdict, Ratio
 from job_wrapper.record.run import DURATION, RunRecord
 from job_wrapper.record.verdict import Code, Verdict
 from job_wrapper.runner.checkouts import Cancelled, Checkout, Checkouts, discard
@@ -34,7 +35,7 @@ class Question:
 
 
 class Progress:
-    """It hears of a comparison as it goes, and only between runs. This base class ignores it."""
+    """A listener that hears of a comparison between its runs. This base class ignores it."""
 
     def note(self, text: str) -> None:
         """`text` is a sentence of ours."""
@@ -72,7 +73,7 @@ class AB:
             result = self._result()
             verdict = self._verdict(result)
             codes.append(verdict.exit_code)
-            report(save_paired(self._checkouts, result, verdict, self._profiled.files, began))
+            report(save_paired(self._checkouts, result, verdict, self._profiled, began))
 
         run_all([self._work], session, conclude)
         return 128 + session.cancel_signal if session.cancel_signal else codes[0]
@@ -90,8 +91,7 @@ class AB:
             self.failed_run = failure.record
             self._failure = Verdict.of(failure.record.verdict.exit_code, str(failure))
         except Cancelled:
-            session = self._checkouts.session
-            session.cancel_signal = session.cancel_signal or signal.SIGTERM
+            pass  # What is known so far is still reported.
 
     def _check_out(self, role: str, commit: str | None) -> Checkout:
         (side := self._checkouts.add(role)).switch_to(commit)
@@ -138,14 +138,13 @@ class AB:
 
     def _result(self) -> PairedResult:
         question, comparison = self._question, self._comparison
-        result = PairedResult(*self._commits, comparison.pairs, together=question.together)
-        return replace(
-            result,
+        return PairedResult(
+            *self._commits,
+            pairs=comparison.pairs,
+            together=question.together,
             threshold=DEFAULT_THRESHOLD if question.threshold is None else question.threshold,
             ratios=[*self._ratios(), *self._choice.not_compared],
             failure=self._failure.reason if self._failure else None,
-            functions=self._profiled.functions,
-            profile_note=self._profiled.note,
         )
 
     def _ratios(self) -> Iterator[Ratio]:
@@ -159,7 +158,7 @@ class AB:
                 yield Ratio(each.metric, "unsure", each.pairs, note=note)
 
     def _verdict(self, result: PairedResult) -> Verdict:
-        found = describe(result.ratios, result.pairs)
+        found = _describe(result.ratios, result.pairs)
         if number := self._checkouts.session.cancel_signal:
             return Verdict.of(128 + number, f"It was cancelled. {found}")
         if self.failed_run and self._failure:
@@ -186,12 +185,10 @@ class AB:
             yield f"{_some_of(unproved)} may be worse: give more --budget or a wider --threshold."
 
 
-def describe(ratios: Sequence[Ratio], pairs: int) -> str:
-    """The answer in a sentence. `ratios` has the worst first."""
-    counts = dict.fromkeys(("worse", "better", "same", "unsure"), 0)
-    for each in ratios:
-        counts[each.verdict] += 1
-    tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.items() if count)
+def _describe(ratios: Sequence[Ratio], pairs: int) -> str:
+    """Return the answer in a sentence. `ratios` has the worst first."""
+    counts = Counter(each.verdict for each in ratios)
+    tally = ", ".join(f"{counts[each]} {each}" for each in get_args(PairedVerdict) if counts[each])
     after = f"After {pairs} pair(s): {tally or 'nothing is known'}."
     if not counts["worse"]:
         return after

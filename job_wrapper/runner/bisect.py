@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import signal
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -30,7 +29,6 @@ from job_wrapper.suite import Limit, Test
 
 RUNS_IF_FLAKY = 5
 MOST_PAIRS = 200  # of one comparison
-_INFRASTRUCTURE_RETRIES = 1
 
 
 class Ends(NamedTuple):
@@ -60,7 +58,7 @@ class Bisect(ABC):
         """Return what `search` does, or nothing."""
         self._on_trial, self._warn, self._profiler = on_trial, warn, profiler
         suspects: list[str] = []
-        began, session = time.time(), self._checkouts.session
+        began = time.time()
 
         def work() -> None:
             try:
@@ -70,10 +68,9 @@ class Bisect(ABC):
             except (Inconclusive, SideFailed) as why:
                 warn(printable(str(why)))
             except Cancelled:
-                session.cancel_signal = session.cancel_signal or signal.SIGTERM
                 warn("the bisect was cancelled")
 
-        run_all([work], session)
+        run_all([work], self._checkouts.session)
         return suspects
 
     @abstractmethod
@@ -82,7 +79,7 @@ class Bisect(ABC):
 
     @abstractmethod
     def _checked_out(self, parent: str, culprit: str) -> tuple[Checkout, Checkout]:
-        """Return the two, ready to run."""
+        """Return a checkout of each commit, ready to run."""
 
     def _explain(self, culprit: str, began: float) -> None:
         parent, profiled = self._parent(culprit), Profiled()
@@ -91,9 +88,8 @@ class Bisect(ABC):
             profiled = self._profiler.compare(*self._checked_out(parent, culprit))
         pairs = max((each.pairs for each in self._ratios), default=0)
         result = PairedResult(parent, culprit, pairs, ratios=self._ratios)
-        result = replace(result, functions=profiled.functions, profile_note=profiled.note)
         verdict = Verdict.of(Code.LIMIT_BROKEN, f"The first bad commit is {culprit}.")
-        self.record = save_paired(self._checkouts, result, verdict, profiled.files, began)
+        self.record = save_paired(self._checkouts, result, verdict, profiled, began)
 
     def _parent(self, commit: str) -> str:
         return self.commits[self.commits.index(commit) - 1]
@@ -128,7 +124,8 @@ class ByVerdict(Bisect):
         while True:
             mark, reason = self._run_once(commit, run_ids)
             passes, skips = passes + (mark == "good"), skips + (mark == "skip")
-            if mark == "bad" or passes == self._repeat or skips > _INFRASTRUCTURE_RETRIES:
+            # A first skip may be a passing fault of the platform, so it gets another run.
+            if mark == "bad" or passes == self._repeat or skips > 1:
                 return self._trial(commit, mark, reason, run_ids)
 
     def _run_once(self, commit: str, run_ids: list[str]) -> tuple[Mark, str]:
@@ -140,24 +137,19 @@ class ByVerdict(Bisect):
         return self._judge(record)
 
     def _judge(self, attempt: RunRecord) -> tuple[Mark, str]:
-        verdict, metric = attempt.verdict, next(iter(self._limits), None)
+        verdict, name = attempt.verdict, next(iter(self._limits), None)
         if verdict.is_infrastructure:
             return "skip", verdict.reason
-        if not metric:
+        if not name:
             return "good" if verdict.passed else "bad", verdict.reason
-        numbers = {each.name: each for each in attempt.metrics}
-        if metric in numbers and (
-            broken := check_limits(self._limits, Reported(Measured([numbers[metric]])), 0)
-        ):
-            return "bad", f"{broken[0].message}."
-        if metric in numbers and (verdict.ran_through or metric != DURATION):
-            return (
-                "good",
-                f"{metric} is {format_value(numbers[metric].value, numbers[metric].unit)}.",
-            )
+        if metric := numbers_of(attempt).get(name):
+            if broken := check_limits(self._limits, Reported(Measured([metric])), 0):
+                return "bad", f"{broken[0].message}."
+            if verdict.ran_through or name != DURATION:
+                return "good", f"{name} is {format_value(metric.value, metric.unit)}."
         if verdict.status is Status.TIMEOUT:
-            return "bad", f"It timed out before it reported {metric}."
-        return "skip", f"It did not report {metric}. {verdict.reason}"
+            return "bad", f"It timed out before it reported {name}."
+        return "skip", f"It did not report {name}. {verdict.reason}"
 
 
 class ByLevel(Bisect):
@@ -248,16 +240,13 @@ class ByLevel(Bisect):
         return True
 
     def _next_pair(self) -> tuple[float, float]:
-        for _ in range(_INFRASTRUCTURE_RETRIES):
-            try:
-                return self._values()
-            except SideFailed as failure:
-                if not failure.record.verdict.is_infrastructure:
-                    raise
-        return self._values()
-
-    def _values(self) -> tuple[float, float]:
-        one, other = (numbers.get(self._name) for numbers in self._pairs.next())
+        try:
+            pair = self._pairs.next()
+        except SideFailed as failure:
+            if not failure.record.verdict.is_infrastructure:
+                raise
+            pair = self._pairs.next()
+        one, other = (numbers.get(self._name) for numbers in pair)
         if not (one and other):
             raise Inconclusive(f"a run did not report {self._name}")
         if one.unit != other.unit:

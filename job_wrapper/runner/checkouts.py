@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -38,14 +39,15 @@ _SIGNAL_SECONDS = 0.2
 
 
 class Cancelled(Exception):
-    """A signal has come, or `job-wrapper cancel` has stopped one of the runs."""
+    """A signal or `job-wrapper cancel` has stopped the work. The session knows which signal."""
 
 
-class Checkouts:
+class Checkouts(contextlib.ExitStack):
     """The worktrees of one command. Use it in a `with` block, whose end removes them."""
 
     def __init__(self, request: RunRequest) -> None:
         """Raises Refusal."""
+        super().__init__()
         find_backend(request.backend)
         placement.ready(request)
         # A retry would hide a flaky failure, and a reused stage would be another commit's work.
@@ -54,17 +56,10 @@ class Checkouts:
         self.repository = Repository(self.test.source.file.parent)
         if not self.test.folder.resolve().is_relative_to(root := self.repository.root):
             raise Refusal(f"{self.test.folder} is outside {root}", Code.CONFIGURATION)
-        self._worktrees = contextlib.ExitStack()
-
-    def __enter__(self) -> "Checkouts":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._worktrees.close()
 
     def add(self, role: str = "commit") -> "Checkout":
         with self.noticing_a_cancel():
-            return Checkout(self, self._worktrees.enter_context(self.repository.worktree()), role)
+            return Checkout(self, self.enter_context(self.repository.worktree()), role)
 
     @property
     def remote_backend(self) -> str | None:
@@ -74,7 +69,7 @@ class Checkouts:
 
     @property
     def warning(self) -> str | None:
-        """What only the user can mend."""
+        """A mistake in the test that only the user can mend."""
         test, root = self.test, self.repository.root
         scripts = [test.run.script, test.run.prepare, *(each.script for each in test.stages or ())]
         if not any(f"{root}/" in (script or "") for script in scripts):
@@ -155,6 +150,7 @@ class Checkout:
         with owner.noticing_a_cancel():
             run_test(RunRequest(test, settings), result, owner.session)
         if (record := result.attempts[-1]).verdict.status is Status.CANCELLED:
+            owner.session.cancel_signal = owner.session.cancel_signal or signal.SIGTERM
             raise Cancelled
         self.is_prepared = self.is_prepared or record.verdict.ran_through
         return record

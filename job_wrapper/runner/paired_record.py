@@ -3,7 +3,6 @@
 import os
 import tempfile
 import time
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from job_wrapper.record.run import RunRecord
 from job_wrapper.record.summary import Outcome, timestamp
 from job_wrapper.record.verdict import Status, Verdict
 from job_wrapper.runner.checkouts import Checkouts
+from job_wrapper.runner.profiling import Profiled
 from job_wrapper.runner.publish import Publisher
 from job_wrapper.wrapper.context import describe_context
 from job_wrapper.wrapper.plan import Plan, Step
@@ -23,10 +23,10 @@ def save_paired(
     checkouts: Checkouts,
     result: PairedResult,
     verdict: Verdict,
-    files: Mapping[str, str],
+    profiled: Profiled,
     began: float,
 ) -> RunRecord:
-    """It is made last, so that `last` names it and not one of its trials. `began` is Unix time."""
+    """Call this at the end, so that `last` names this run and no trial. `began` is Unix time."""
     test, request = checkouts.test, checkouts.request
     with request.new_run() as recorder, tempfile.TemporaryDirectory() as scratch:
         recorder.has_run_secrets = True
@@ -42,9 +42,10 @@ def save_paired(
         if result.head:
             context.git_commit, context.is_dirty = result.head, False
         recorder.save_context(context)
+        result = replace(result, functions=profiled.functions, profile_note=profiled.note)
         recorder.save_paired(result)
         recorder.note_measurements({})
-        for name, text in files.items():
+        for name, text in profiled.files.items():
             (file := Path(scratch, name)).write_text(text, errors="replace")
             recorder.collect_artifact(file, no_deadline, {})
         seconds = request.settings.upload_timeout
