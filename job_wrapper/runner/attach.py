@@ -12,7 +12,7 @@ from job_wrapper.errors import Refusal
 from job_wrapper.masking.masker import Masker
 from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.home import folder_of
-from job_wrapper.record.log import LogReader, set_aside
+from job_wrapper.record.log import LogReader
 from job_wrapper.record.parts import JobRef, StageState
 from job_wrapper.record.run import RunRecord
 from job_wrapper.record.verdict import Code, Verdict
@@ -152,8 +152,6 @@ def _take_over(test: Test, record: RunRecord, session: Session) -> RunRecord:
     folder = record.folder
     job = folder.job() or JobRef("local", None, {"run_id": folder.run_id}, start_timeout=60)
     backend = find_backend(job.backend)(job.address)
-    if backend.is_remote:
-        set_aside(folder)
     recorder = Recorder.reopen(folder, Masker.for_environment())
     return AttemptRunner(test, recorder, session, record.context).run(backend, job, None)
 

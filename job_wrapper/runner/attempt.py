@@ -14,7 +14,7 @@ from job_wrapper.backends.kit import log_protocol
 from job_wrapper.errors import UNDELIVERED, Refusal
 from job_wrapper.record.context import Context, Origin
 from job_wrapper.record.home import fallback_warning
-from job_wrapper.record.log import LogWriter, put_back_if_needed
+from job_wrapper.record.log import LogWriter, put_back_if_needed, set_aside
 from job_wrapper.record.parts import JobRef
 from job_wrapper.record.run import RunRecord
 from job_wrapper.record.summary import Outcome, Summary, timestamp
@@ -106,6 +106,8 @@ class AttemptRunner:
     def run(self, backend: Backend, ref: JobRef, job: Job | None) -> RunRecord:
         """Submit the job and follow it. `job` is None if we take over a running one."""
         backend.note = self.note
+        if backend.is_remote and not job:
+            set_aside(self._folder)
         log = LogWriter(self._folder, Plan.log_limit) if backend.is_remote else None
 
         def write_log(data: bytes) -> None:

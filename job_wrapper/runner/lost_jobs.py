@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from job_wrapper.backends import Backend, Fault, JobState, find_backend
 from job_wrapper.errors import Refusal
 from job_wrapper.record.home import is_run_id, new_run_id
-from job_wrapper.record.log import set_aside
 from job_wrapper.record.parts import JobRef
 from job_wrapper.record.run import RunRecord
 from job_wrapper.record.verdict import Status
@@ -123,7 +122,6 @@ def _take_over(
         origin, maker = request.origin(), request.new_backend()
         job = request.job(maker, run_id, origin)
         ref = job_ref(request, maker, job)
-        set_aside(folder)
         note_stored_handle(recorder.delivery)
         recorder.save_job(ref)
         recorder.save_summary()

@@ -1,5 +1,6 @@
 """Judging a run that has ended, and sending its verdict to the store."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -26,22 +27,16 @@ Trouble = Fault | Refusal
 _SECOND_CHANCE_SECONDS = 10
 
 
-class Publisher:
+class Publisher(contextlib.ExitStack):
     """Use it in a `with` block. `at_most(seconds)` is how many of them a cancel has left."""
 
     def __init__(
         self, recorder: Recorder, seconds: float, at_most: Callable[[float], float] = float
     ) -> None:
+        super().__init__()
         self._recorder, self._seconds, self._at_most = recorder, seconds, at_most
         self._courier: Courier | None = None
         self._history = SharedHistory(recorder.delivery.destinations.root, self._connect, at_most)
-
-    def __enter__(self) -> "Publisher":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._courier:
-            self._courier.close()
 
     def judge(
         self,
@@ -105,8 +100,8 @@ class Publisher:
             recorder.announce(failure)
 
     def _connect(self) -> Courier:
-        """History and the upload share one, since each takes half a second to load an SDK."""
-        self._courier = self._courier or Courier()
+        """History and the upload share a courier, since each takes half a second to load an SDK."""
+        self._courier = self._courier or self.enter_context(Courier())
         return self._courier
 
 

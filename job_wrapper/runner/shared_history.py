@@ -36,7 +36,7 @@ _WEBHOOK_SECONDS = 5
 
 
 class SharedHistory:
-    """That of one run. The store is read once the workload has ended, so as not to disturb it."""
+    """The history as one run sees it. The store is read after the workload, not to disturb it."""
 
     def __init__(
         self, upload: str | None, connect: Callable[[], Courier], at_most: Callable[[float], float]
@@ -47,7 +47,7 @@ class SharedHistory:
         self._was_tried = False
 
     def baseline_for(self, record: RunRecord, warn: Warn) -> Baseline:
-        """It waits for a slow store, and raises Refusal if any of the history cannot be read."""
+        """Wait for a slow store, and raise Refusal if any of the history cannot be read."""
 
         def read_and_replay() -> Baseline:
             self._index.refresh()
@@ -113,7 +113,7 @@ class SharedHistory:
 
 
 def index_result(run_id: str, webhook_url: str | None) -> str | None:
-    """Call it for a test's last attempt. Return what that has changed, in words."""
+    """Index a test's last attempt here. Return what that has changed, in words."""
     with contextlib.suppress(*_TROUBLE):
         (index := Index()).refresh()
         if not (run := find_run(index, run_id)) or run.kind != "test" or run.is_dirty:

@@ -82,17 +82,18 @@ def written_by_stage(
 
 
 def _written_by_script(test: Test, backend: str) -> Iterator[Path]:
-    paths: list[str | None] = [*(test.outputs or ())]  # those of a remote stage are restored here
+    paths: list[Path | str | None] = [
+        *(test.outputs or ())
+    ]  # those of a remote stage are restored here
     if not _is_remote(backend):
         paths += [test.run.artifact_path, *map(test.variables(os.environ).get, _RESULT_VARIABLES)]
-        paths += map(_before_any_glob, test.run.results or ())
+        paths += map(before_any_glob, test.run.results or ())
     return (test.folder / path for path in paths if path)
 
 
-def _before_any_glob(pattern: str) -> str:
+def before_any_glob(pattern: str) -> Path:
     """The folder in which a pattern's files may appear, or the one file that it names."""
-    plain = itertools.takewhile(lambda part: not glob.has_magic(part), PurePath(pattern).parts)
-    return str(PurePath(*plain))
+    return Path(*itertools.takewhile(lambda part: not glob.has_magic(part), Path(pattern).parts))
 
 
 def _is_remote(backend: str) -> bool:

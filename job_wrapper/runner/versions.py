@@ -12,16 +12,15 @@ from job_wrapper.runner.git import Repository
 
 
 def version_named(ref: str, repository: Repository | None) -> Version:
-    """Without a commit, it can still be a label, which only the history knows."""
+    """A version without a commit can still be a label, which only the history knows."""
+    is_shallow = bool(repository and repository.is_shallow())
     if repository:
         with contextlib.suppress(Refusal):
             commit = repository.resolve(ref)
             ancestors = {each: at for at, each in enumerate(repository.ancestors(commit))}
-            return Version(ref, commit, ancestors, repository.is_shallow())
+            return Version(ref, commit, ancestors, is_shallow)
     is_whole_hash = re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", ref)
-    return Version(
-        ref, ref if is_whole_hash else None, is_shallow=bool(repository and repository.is_shallow())
-    )
+    return Version(ref, ref if is_whole_hash else None, is_shallow=is_shallow)
 
 
 @contextlib.contextmanager

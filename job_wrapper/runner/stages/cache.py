@@ -11,7 +11,6 @@ image's digest in 30 s, or its kept outputs were pruned, damaged or masked.
 import contextlib
 import glob
 import hashlib
-import itertools
 import json
 import os
 import re
@@ -30,7 +29,7 @@ from job_wrapper.record.verdict import Code
 from job_wrapper.runner.git import tracked_files
 from job_wrapper.runner.request import RunRequest
 from job_wrapper.runner.session import Session
-from job_wrapper.runner.turns import own_path, real_path, written_by_stage
+from job_wrapper.runner.turns import before_any_glob, own_path, real_path, written_by_stage
 from job_wrapper.store.folder_walk import Omission, files_below
 from job_wrapper.store.old_outputs import NEARBY
 from job_wrapper.store.remote import RunStore
@@ -115,7 +114,7 @@ class Dependencies:
         root, test = self._root, self._test
         earlier = [path for path in self._earlier if not test.inputs or self._mentions.has(path)]
         listed = {
-            own_path(root / _before_any_glob(path)) for path in (*(test.inputs or ()), *earlier)
+            own_path(root / before_any_glob(path)) for path in (*(test.inputs or ()), *earlier)
         }
         found = {file for path in (*inputs, *earlier) for file in self._below(root / path)}
         found |= {file for file in self._named() if self._is_really_named(file)}
@@ -216,10 +215,6 @@ def _commands(test: Test) -> str:
 def _refuse(omission: Omission) -> None:
     if omission.is_a_loss:
         raise OSError(None, omission.why, omission.path)
-
-
-def _before_any_glob(pattern: str) -> Path:
-    return Path(*itertools.takewhile(lambda part: not glob.has_magic(part), Path(pattern).parts))
 
 
 def _is_in(places: set[Path], file: Path) -> bool:
