@@ -123,7 +123,7 @@ class AttemptRunner:
         with contextlib.ExitStack() as stack:
             if backend.is_remote:
                 stack.enter_context(self._session.if_abandoned(lambda: self._last_words(control)))
-            with self._session.stopping_with(control.stop_for_cancel), pace:
+            with self._session.stopping_with(control.stop_for_cancel), contextlib.closing(pace):
                 trouble, platform_message = self._follow(backend, job, control, poller)
             if log:
                 log.close()
