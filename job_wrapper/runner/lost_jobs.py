@@ -25,6 +25,7 @@ from job_wrapper.runner.ci_step import (
 from job_wrapper.runner.definitions import masker_for
 from job_wrapper.runner.request import RunRequest
 from job_wrapper.runner.session import Reporter, Session
+from job_wrapper.runner.stages.requests import script_requests
 from job_wrapper.store.handles import note_stored_handle, was_judged_at
 
 Tags = Mapping[str, str]
@@ -51,11 +52,7 @@ def settle_lost_jobs(request: RunRequest, session: Session) -> RunRecord | None:
 
 def _remote_requests(request: RunRequest) -> Iterator[RunRequest]:
     """A triggered test is left out, since it looks for its own jobs when its turn comes."""
-    requests = [request]
-    if request.test.stages:
-        from job_wrapper.runner.stages.requests import script_requests  # most tests need none of it
-
-        requests = script_requests(request)
+    requests = script_requests(request) if request.test.stages else [request]
     return (each for each in requests if find_backend(each.backend).is_remote)
 
 
