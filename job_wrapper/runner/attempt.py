@@ -172,7 +172,7 @@ class AttemptRunner:
         return attempt
 
     def save_context(self, origin: Origin | None = None) -> None:
-        """This stands in for the wrapper's context, which may never come."""
+        """Save a stand-in for the wrapper's context, which may never come."""
         origin = with_checkout(origin or self._origin, str(self._test.folder), os.environ)
         self._recorder.save_context(Context(**vars(origin), command=self._test.script))
 

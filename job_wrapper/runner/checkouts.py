@@ -122,7 +122,7 @@ class Checkout:
         return f"{self._role} {self.commit[:10] if self.commit else '(the working tree)'}"
 
     def switch_to(self, commit: str | None) -> None:
-        """None stands for the user's working tree. Raises Refusal."""
+        """Check out the commit, or for None the user's working tree. Raises Refusal."""
         repository, self.commit, self.is_prepared = self._owner.repository, commit, False
         with self._owner.noticing_a_cancel():
             check_out(

@@ -49,11 +49,11 @@ class Repository:
         return [first, *(commit for commit in line.split() if commit in after)]
 
     def ancestors(self, commit: str) -> list[str]:
-        """Each comes before its own ancestors. A shallow clone lacks the older ones."""
+        """List the commit's ancestors, children first. A shallow clone lacks the older ones."""
         return _git(self.root, "rev-list", "--date-order", commit, "--").split()[1:]
 
     def full_name(self, revision: str) -> str:
-        """Such as refs/tags/v1.0. It is empty for what is no branch or tag, such as a hash."""
+        """Return a name such as refs/tags/v1.0, or empty text for what is no branch or tag."""
         named = ("--symbolic-full-name", "--verify", "--end-of-options", revision)
         with contextlib.suppress(Refusal):
             return name if (name := _git(self.root, "rev-parse", *named)) != "HEAD" else ""
@@ -83,7 +83,7 @@ class Repository:
 
     @contextlib.contextmanager
     def worktree(self) -> Iterator[Path]:
-        """It is empty until `check_out` is called."""
+        """Yield a new worktree, which is empty until `check_out` is called."""
         parent = home() / "worktrees"
         try:
             parent.mkdir(parents=True, exist_ok=True)

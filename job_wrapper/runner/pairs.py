@@ -39,7 +39,7 @@ class Pairs:
         return self._checked(side, side.run())
 
     def next(self) -> tuple[Numbers, Numbers]:
-        """Raises SideFailed. The statistics hold only because a coin decides the order."""
+        """Run a pair, or raise SideFailed. The statistics need a coin to decide the order."""
         order = random.sample(self.sides, 2)
         if self.shared_cores:
             with ThreadPoolExecutor(2) as threads:
@@ -50,7 +50,7 @@ class Pairs:
         return numbers[self.sides[0]], numbers[self.sides[1]]
 
     def verdict_on_limits(self) -> Verdict | None:
-        """None if HEAD broke none. One that BASE breaks too is no fault of the change."""
+        """Return None if HEAD broke no limit. One that BASE breaks too is not HEAD's fault."""
         base, head = (self._breaks[side] for side in self.sides)
         if not head:
             return None

@@ -28,7 +28,7 @@ _SECOND_CHANCE_SECONDS = 10
 
 
 class Publisher(contextlib.ExitStack):
-    """Use it in a `with` block. `at_most(seconds)` is how many of them a cancel has left."""
+    """Judges and sends one run, in a `with` block. `at_most` is that of the run's `Session`."""
 
     def __init__(
         self, recorder: Recorder, seconds: float, at_most: Callable[[float], float] = float
