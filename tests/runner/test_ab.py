@@ -167,7 +167,7 @@ def test_a_cancel_prints_what_is_known_after_a_live_display(shell, suite, levels
 def test_a_shallow_clone_is_named_with_a_command_that_mends_it(shell, suite, levels):
     suite(reads="true")
     commit(shell.dir, "release_tests.yaml")
-    first, *_ = levels(1, 2, 3)
+    first, _, last = levels(1, 2, 3)
     git(shell.dir, "tag", "old", first)
     git(shell.root, "clone", "-q", "--depth=1", f"file://{shell.dir}", clone := shell.root / "c")
     missing = shell("ab", "reads", "old", cwd=clone)
@@ -176,7 +176,9 @@ def test_a_shallow_clone_is_named_with_a_command_that_mends_it(shell, suite, lev
     for done in (missing, cut_off):
         assert (done.code, "shallow clone" in done.stderr) == (10, True)
     git(clone, *shlex.split(cut_off.stderr.partition("with: git")[2]), "-q")
-    assert "the bad end" in shell("bisect", "reads", "old", "HEAD", cwd=clone).stderr
+    *trials, _answer = shell("bisect", "reads", "old", "HEAD", "--json", cwd=clone).objects
+    ends = [(each["commit"], each["finding"]) for each in trials]
+    assert ends == [(first, "good"), (last, "good")]
 
 
 @pytest.mark.parametrize(

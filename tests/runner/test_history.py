@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 
+import pytest
 import yaml
 
 from support.git import commit, git
@@ -15,6 +16,16 @@ SCRIPT = """echo "Result of case read: {'time': $(cat time)}"; test ! -e broken"
 def measure(shell, seconds, *flags):
     (shell.dir / "time").write_text(str(seconds))
     return shell("test", *flags)
+
+
+def state(shell):
+    [test] = shell("history", "--json").objects
+    return test["state"]
+
+
+def times_worse(shell, command):
+    compared = shell(*shlex.split(command), "--json").objects[0]["metrics"]
+    return {each["name"]: each["times_worse"] for each in compared if each["is_worse"]}["read.time"]
 
 
 def test_a_fresh_agent_compares_a_failure_with_the_last_good_run_in_the_store(shell, suite):
@@ -59,8 +70,8 @@ def test_a_reused_stage_is_as_regressed_as_when_it_ran(shell, suite):
 
 def test_a_jailed_test_keeps_its_step_unless_asked(shell, suite):
     suite(rotten="false", sound="true")
-    told = [shell("test", "rotten").stdout for _ in range(3)]
-    assert "rotten is now jailed" in told[-1]
+    assert [shell("test", "rotten").code for _ in range(3)] == [40] * 3
+    assert state(shell) == "jailed"
     assert "rotten" in shell("buildkite").stdout
     assert "rotten" not in shell("buildkite", "--no-include-jailed").stdout
 
@@ -70,9 +81,9 @@ def test_reproducing_a_failure_does_not_jail_the_test(shell, suite):
     (shell.dir / "broken").touch()
     measure(shell, 1)
     assert [shell("rerun", "last").code for _ in range(2)] == [40, 40]
-    assert shell("history", "--json").objects[0]["state"] == "failing"
+    assert state(shell) == "failing"
     (shell.dir / "broken").unlink()
-    assert "one is now passing" in shell("rerun", "last").stdout
+    assert (shell("rerun", "last").code, state(shell)) == (0, "passing")
 
 
 def test_a_rerun_on_an_older_commit_clears_nothing(shell, suite):
@@ -84,7 +95,7 @@ def test_a_rerun_on_an_older_commit_clears_nothing(shell, suite):
     git(shell.dir, "checkout", "HEAD~")
     again = shell("rerun", "last")
     assert (again.code, "counts towards no state" in again.stderr) == (0, True)
-    assert shell("history", "--json").objects[0]["state"] == "failing"
+    assert state(shell) == "failing"
     assert shell("rerun", "--failed", "--dry-run", "--json").objects[0]["name"] == "one"
 
 
@@ -103,7 +114,7 @@ def test_the_reports_commands_work_on_another_machine(shell, suite):
     assert shell("rerun", "last").code == 41, "an older commit is judged too"
     shutil.rmtree(shell.home)
     compare, bisect = re.findall(r"(?:In full|Bisect): +job-wrapper (.*)", report)
-    assert "2.00x worse" in shell(*shlex.split(compare)).stdout
+    assert times_worse(shell, compare) == pytest.approx(4.01 / 2)
     assert "--max" not in bisect
     assert shell(*shlex.split(bisect), "--json").objects[-1]["first_bad_commit"] == commits[2]
 
@@ -127,7 +138,7 @@ def test_a_run_that_the_store_lacks_is_compared_by_its_id(shell, suite):
     measure(shell, 2, *store)
     (shell.dir / "broken").touch()
     [command] = re.findall(r"In full: job-wrapper (.*)", measure(shell, 4, *store).stdout)
-    assert "2.00x worse" in shell(*shlex.split(command)).stdout
+    assert times_worse(shell, command) == pytest.approx(2)
 
 
 def test_the_log_of_several_tests_is_ingested_with_each_ones_cases(shell, suite):
@@ -138,7 +149,8 @@ def test_the_log_of_several_tests_is_ingested_with_each_ones_cases(shell, suite)
     with (shell.dir / "build.log").open("ab") as log:
         shell("test", stdout=log, stderr=log)
     shutil.rmtree(shell.home)
-    assert "1 fault(s)" in shell("ingest", "build.log").stdout, "the stage's run has no name"
+    faults = shell("ingest", "build.log", "--json").objects[0]["faults"]
+    assert len(faults) == 1, "the stage's run has no name"
     records = [shell.record(run["run_id"]) for run in shell("runs", "--json").objects[:2]]
     found = [(each["name"], each["outcome"], each["cases"][0]["name"]) for each in records]
     assert found == [("one", "success", "a"), ("two", "failed", "b")]

@@ -32,8 +32,7 @@ def test_a_reused_stage_is_judged_by_its_real_names(shell, suite):
     stage = {"name": "s", "script": WRITE, "cache": True, "inputs": ["given"]}
     suite(t={"run": SECRETS, "stages": [stage], "expect": {"s.ord*": {"max": 10}}})
     assert shell("test").code == 0
-    again = shell("test")
-    assert (again.code, "reused" in again.stdout + again.stderr) == (0, True)
+    assert (shell("test").code, shell.record()["stages"][0]["state"]) == (0, "reused")
 
 
 @pytest.mark.parametrize(("then", "code"), [("sleep 60", 0), ("true", 41)])

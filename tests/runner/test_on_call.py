@@ -68,7 +68,8 @@ def test_rerun_failed_repeats_each_failure_of_the_invocation_once(shell, suite):
     (shell.dir / "mended").touch()
     again = shell("rerun", "--failed")
     assert (again.code, [summary["name"] for summary in again.summaries]) == (0, ["bad", "retried"])
-    assert "nothing to repeat" in shell("rerun", "--failed").stderr
+    idle = shell("rerun", "--failed")
+    assert (idle.code, idle.summaries) == (0, [])
 
 
 def test_rerun_of_a_plain_run(shell):

@@ -24,6 +24,11 @@ def services(shell):
     return shell("services", "--json").objects
 
 
+def violation(record, *keys):
+    [only] = record["verdict"]["violation_details"]
+    return tuple(only[key] for key in keys)
+
+
 def port_of(entry):
     return urlsplit(entry["url"]).port
 
@@ -90,8 +95,11 @@ def test_a_failed_gate_makes_the_service_inactive_and_is_not_kept(shell, suite):
     assert shell("test").code == 41
     seen, (entry,) = json.loads((shell.dir / "seen").read_text()), services(shell)
     assert (seen["state"], entry["state"]) == ("inactive", "torn_down")
-    assert "Stage load: failed is 5, above the maximum of 0" in entry["reason"]
-    assert shell.record()["results"]["load"]["failed"] == 5
+    record = shell.record()
+    assert [stage["state"] for stage in record["stages"]] == ["passed", "failed", "passed"]
+    assert violation(record, "kind", "metric", "value", "max") == ("limit", "failed", 5, 0)
+    assert record["verdict"]["reason"] in entry["reason"]
+    assert record["results"]["load"]["failed"] == 5
 
 
 def test_a_service_ends_with_a_cancelled_or_a_killed_run(shell, suite):
@@ -118,7 +126,8 @@ def test_a_kept_service_stays_until_it_is_torn_down(shell, suite):
     assert [each["state"] for each in shell("teardown", "last", "--json").objects] == ["torn_down"]
     assert not is_listening(port_of(entry))
     wait_for(lambda: not shell.processes())
-    assert "nothing to tear down" in shell("teardown", "last").stdout
+    again = shell("teardown", "last", "--json")
+    assert (again.code, again.objects) == (0, [])
 
 
 def test_a_kept_service_ends_by_itself(shell, suite):
@@ -165,7 +174,8 @@ def test_a_regression_is_a_gate_and_the_run_is_not_over_before_its_teardown(shel
     looking = service(script=f"trap 'ls {shell.home}/runs/*/*.json >seen' TERM; {SERVER} & wait")
     suite(whole={"stages": [looking, measure], "fail_on_regression": True})
     done = shell("test", env={"TIME": "4"})
-    assert (done.code, "measure.time is 4" in done.stdout) == (41, True)
+    assert done.code == 41
+    assert violation(shell.record(), "kind", "metric", "value") == ("regression", "measure.time", 4)
     assert services(shell)[0]["reason"].startswith("Inactive: ")
     folder, seen = shell.folder(done.summary), (shell.dir / "seen").read_text()
     assert (f"{folder}/running.json" in seen, f"{folder}/output.json" in seen) == (True, False)

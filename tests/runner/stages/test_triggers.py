@@ -32,8 +32,10 @@ def test_a_child_gets_the_outputs_and_its_failure_is_the_parents(shell, suite):
     assert "[score] [deeper] http://127.0.0.1:" in done.stdout
     record = shell.record()
     row = record["stages"][-1]
-    assert (row["state"], row["reason"][:23]) == ("failed", "The test child: failed.")
-    assert shell.record(row["run_id"])["context"]["triggered_by"] == record["run_id"]
+    own = shell.record(row["run_id"])
+    assert (row["state"], own["name"], own["status"]) == ("failed", "child", "failed")
+    assert row["reason"].endswith(own["verdict"]["reason"])
+    assert own["context"]["triggered_by"] == record["run_id"]
 
     (shell.dir / "release_tests.yaml").unlink()
     (shell.dir / "other/mended").touch()
@@ -86,7 +88,9 @@ def test_an_unwaited_child_outlives_a_pass_and_its_gate_deactivates_the_service(
     assert (record["verdict"]["status"], record["stages"][1]["state"]) == ("passed", "failed")
     (entry,) = shell("services", "--json").objects
     assert entry["state"] == "inactive"
-    assert "score is 0.2, below the minimum of 0.5" in entry["reason"]
+    [broken] = shell.record(record["stages"][1]["run_id"])["verdict"]["violation_details"]
+    assert (broken["metric"], broken["value"], broken["min"]) == ("score", 0.2, 0.5)
+    assert broken["message"] in entry["reason"]
     assert shell("teardown", "last").code == 0
     wait_for(lambda: not shell.processes())
 
