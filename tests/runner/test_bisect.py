@@ -80,11 +80,15 @@ def test_a_metric_past_a_limit(shell, commits):
     assert "not an ancestor" in shell("bisect", "reads", made[2], made[0]).stderr
 
 
-def test_a_cancel_removes_the_worktree(shell, commits):
+@pytest.mark.parametrize("how", ["signal", "command"])
+def test_a_cancel_removes_the_worktree(shell, commits, how):
     made = commits(f"touch {shell.root}/began; sleep 90", "false")
     running = shell.start("bisect", "reads", *made)
     wait_for((shell.root / "began").exists, 60)
-    running.send_signal(signal.SIGTERM)
+    if how == "signal":
+        running.send_signal(signal.SIGTERM)
+    else:
+        shell("cancel", "last")
     assert running.finish().code == 143
 
 

@@ -244,3 +244,13 @@ def test_the_wait_for_credentials_ends_once_the_job_must_be_over(pipeline, monke
     status = poller.follow({"id": "run"}, start_timeout=0.05, time_limit=0.05)
 
     assert (status.state, poller.may_run_on) == (JobState.ENDED, True)
+
+
+def test_the_last_lines_of_a_job_that_is_given_up_on_are_read(pipeline):
+    relay = poll.Relay("run", print)
+    poller = poll.Poller(Platform(None), relay, Session(pipeline), pipeline.notes.append)
+
+    status = poller.follow({"id": "run"}, start_timeout=60, time_limit=-1)
+
+    assert status.fault
+    assert (relay.summary.outcome, poller.may_run_on) == (Outcome.CANCELLED, False)

@@ -90,6 +90,12 @@ def test_in_buildkite_79_means_only_that_a_retry_is_due(shell, suite, script, re
     assert (run.code, tries(shell)) == (code, 1)
 
 
+def test_in_buildkite_a_triggered_test_makes_its_own_retries(shell, suite):
+    child = {"run": {"script": SECOND_TIME_LUCKY, "retry_on_failure": True}}
+    suite(whole={"stages": [{"name": "next", "trigger": "child"}]}, child=child)
+    assert (shell("test", "whole", env={"BUILDKITE": "true"}).code, tries(shell)) == (0, 2)
+
+
 def test_a_failed_upload_never_reruns_a_workload(shell, suite):
     suite(one={"run": {"script": COUNT, "retry_on_failure": True}})
     run = shell("test", "--upload", "s3://unreachable/ci", "--upload-timeout", "1", *QUICKLY)
