@@ -1,18 +1,22 @@
 """From a run's record to the test's verdict. Every screen shows what `evaluate` returned."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from job_wrapper.analysis.gate import check_regressions
+from job_wrapper.analysis.levels import FEWEST_RUNS
 from job_wrapper.analysis.limits import Reported, Unmask, check_limits, limits_on
-from job_wrapper.analysis.regressions import Baseline
+from job_wrapper.analysis.regressions import Baseline, Point
+from job_wrapper.analysis.runs import Run, numbers_of
 from job_wrapper.record.context import Purpose
 from job_wrapper.record.metric import Declarations, Measured
 from job_wrapper.record.run import RunRecord
 from job_wrapper.record.summary import Outcome
 from job_wrapper.record.verdict import Code, Status, Verdict, Violation
 from job_wrapper.suite import Test
+
+_MOST_NAMES = 3
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ def evaluate(
         return Verdict.of(Code.RESULTS_UNOBTAINABLE, reason)
     violations, caveat = _broken_limits(record, test, known), ""
     if has_gate and baseline:
-        regressions, caveat = _regressions(record, test, baseline, known)
+        regressions, caveat = _check_gate(record, test, baseline, known)
         violations += regressions
     if violations:
         more = f" {len(violations) - 1} more limit(s) are broken." if violations[1:] else ""
@@ -103,20 +107,56 @@ def _broken_limits(record: RunRecord, test: Test, known: Circumstances) -> list[
     return check_limits(limits, own, now, known.unmask) + broken
 
 
-def _regressions(
-    record: RunRecord, test: Test, baseline: Baseline, known: Circumstances
-) -> tuple[list[Violation], str]:
-    declared = Declarations(test.definition().get("metrics") or {})
-
-    def is_ignored(metric: str) -> bool:
-        return declared.of(known.unmask(metric)).better == "none"
-
-    reused = known.reused.measured if known.reused else Measured()
-    return check_regressions(record, baseline, reused, is_ignored)
-
-
 def _end_of(record: RunRecord) -> float:
     """Freshness is judged at the workload's end, by its machine's clock, however late we look."""
     if (finished_at := record.summary.finished_at) is None:
         return time.time()
     return datetime.fromisoformat(finished_at.replace("Z", "+00:00")).timestamp()
+
+
+def _check_gate(
+    record: RunRecord, test: Test, baseline: Baseline, known: Circumstances
+) -> tuple[list[Violation], str]:
+    """Return what `fail_on_regression` has against the run, and what a pass would not prove."""
+    reused = known.reused.measured if known.reused else Measured()
+    run, own, old = Run.of(record), numbers_of(record), numbers_of(record, reused.metrics)
+    point = Point(run.run_id, run.label, run.started_at, run.git_commit, False, "")
+    numbers, unusable = old | own, reused.unusable | record.unusable
+    # A stage's numbers may be in the baseline already, and are then as they were judged there.
+    news = {name: n for name, n in old.items() if n.value != baseline.last_value(name)} | own
+    (after := baseline.copy()).add(point, news)
+    findings = after.findings(numbers)
+
+    violations = [each.as_violation() for each in findings if each.is_flagged]
+    lost = baseline.missing(point, numbers)
+    lost += [each.metric for each in findings if each.metric in unusable]
+    declared = Declarations(test.definition().get("metrics") or {})
+    lost = [name for name in lost if declared.of(known.unmask(name)).better != "none"]
+    violations += [_lost(name, unusable.get(name)) for name in lost]
+    if not (findings or violations):
+        violations.append(_nothing_to_judge([*numbers.keys() & {*record.unjudged}], [*unusable]))
+    if not (young := [each for each in findings if each.verdict == "too_few_runs"]):
+        return violations, ""
+    runs = f"{min(each.earlier_runs for each in young)} of the {FEWEST_RUNS} that it takes"
+    names = _listed([each.metric for each in young])
+    return violations, f"There are too few earlier runs to judge {names}: {runs}."
+
+
+def _lost(metric: str, reported: str | None) -> Violation:
+    what = f"is {reported}, not a number" if reported else "is missing, though earlier runs had it"
+    advice = "if that is meant, `job-wrapper accept` the test and run it again"
+    return Violation(f"{metric} {what}; {advice}.", metric, "regression")
+
+
+def _nothing_to_judge(undirected: Sequence[str], unusable: Sequence[str]) -> Violation:
+    why = "the run reported no metric with a direction, and was too short to judge its duration"
+    if unusable:
+        why = f"{_listed(unusable)} gave no number"
+    elif undirected:
+        why = f"say under `metrics:` which way is better for {_listed(sorted(undirected))}"
+    return Violation(f"fail_on_regression has nothing to judge: {why}.", None, "regression")
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
