@@ -3,9 +3,10 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from job_wrapper.analysis.name_patterns import fits, is_glob, might_begin, might_fit, spell_out
+from job_wrapper.record.aliases import ALIAS, alias_of
 from job_wrapper.record.case import NOT_KEPT, Case
 from job_wrapper.record.metric import Measured, Metric
 from job_wrapper.record.metric_units import format_value
@@ -15,6 +16,8 @@ from job_wrapper.suite import Limit
 from job_wrapper.suite.faults import nearest, quoted
 
 _UPDATE, _AGE = "last_update", "last_update_diff"
+# A name from a file that is not JSON has the bare mask in place of an alias.
+_HIDDEN = re.compile(rf"{ALIAS.pattern}|\*\*\*")
 
 Unmask = Callable[[str], str]
 
@@ -90,7 +93,7 @@ class _Report:
         patterns = [each.removeprefix("perf_metrics.") for each in metrics]
 
         def as_written(name: str) -> str:
-            return spell_out(unmask(name), patterns)
+            return _spell_out(unmask(name), patterns)
 
         self._found: dict[str, list[Metric | _Unusable]] = {}
         readings: list[Metric | _Unusable] = [*measured.metrics]
@@ -112,7 +115,7 @@ class _Report:
         if (pattern := self._pattern(metric)) in self._found:
             return self._found[pattern]
         fitting = [
-            each for name, found in self._found.items() if fits(name, pattern) for each in found
+            each for name, found in self._found.items() if _fits(name, pattern) for each in found
         ]
         units = {None, *(bound[1] for bound in limit.bounds if bound)}
         if units == {None}:
@@ -123,14 +126,14 @@ class _Report:
     def doubts(self, metric: str, limit: Limit) -> list[Violation]:
         """What cannot be shown to keep the limit, which might apply to it."""
         pattern, wanted = self._pattern(metric), _wanted(metric, limit)
-        is_open = is_glob(pattern) and pattern not in self._found
+        is_open = any(sign in pattern for sign in "*?[") and pattern not in self._found
         doubts = [
             _violation(f"{metric} must be {wanted}, but {_why_unread(case)}", metric, limit)
             for name, case in self._unread
             if self._might_hide(name, case, pattern, is_open)
         ]
         for name, found in self._found.items() if is_open else ():
-            if might_fit(name, pattern) and not fits(name, pattern):
+            if _might_fit(name, pattern) and not _fits(name, pattern):
                 why = f"a secret is masked in that name, so {metric} may apply to it"
                 broken = (each for reading in found for each in _judge(reading, limit))
                 doubts += [replace(each, message=f"{each.message}; {why}") for each in broken]
@@ -142,17 +145,17 @@ class _Report:
     def _might_hide(self, name: str, case: Case, pattern: str, is_open: bool) -> bool:
         if case.stands_for_more:
             is_answered = pattern in self._found
-            return not is_answered and might_begin(name.removesuffix(NOT_KEPT), pattern)
+            return not is_answered and _might_begin(name.removesuffix(NOT_KEPT), pattern)
         # A case may report in the results file, which counts before what it prints.
         reported = self._in_results.get(name, [])
         if case.is_finished:
             read = [*reported, *(f"{name}.{key}" for key in case.metrics)]
             read += [name] if name in self._found else []  # Its result was one bare figure.
-            reported = [each for each in read if each == pattern or fits(each, pattern)]
+            reported = [each for each in read if each == pattern or _fits(each, pattern)]
         if reported:
             return False
         if is_open:
-            return might_begin(f"{name}.", pattern)
+            return _might_begin(f"{name}.", pattern)
         return pattern.startswith(f"{name}.") and not self._is_of_another_case(pattern, name)
 
     def _is_of_another_case(self, metric: str, case: str) -> bool:
@@ -237,3 +240,41 @@ def _show(metric: str, bound: float | str) -> str:
     if isinstance(bound, str):
         return bound
     return format_value(bound, "s" if metric == _AGE else None)
+
+
+def _fits(name: str, pattern: str) -> bool:
+    """Whether the name fits the pattern whatever its aliases stand for."""
+    # Only a `*` can match more characters than the pattern has.
+    return fnmatchcase(_HIDDEN.sub("\0" * (len(pattern) + 1), name), pattern)
+
+
+def _might_fit(name: str, pattern: str) -> bool:
+    """Whether the name has an alias, and could fit depending on what that stands for."""
+    head, *rest = _HIDDEN.split(name)
+    endings = (pattern[start:] for start in range(len(pattern) + 1))
+    return (
+        bool(rest)
+        and _might_begin(head, pattern)
+        and any(fnmatchcase(rest[-1], ending) for ending in endings)
+    )
+
+
+def _might_begin(prefix: str, pattern: str) -> bool:
+    """Whether a name that starts with the prefix could fit."""
+    known = _HIDDEN.split(prefix)[0]
+    beginnings = (pattern[:end] for end in range(len(pattern) + 1))
+    return pattern.startswith(known) or any(fnmatchcase(known, each) for each in beginnings)
+
+
+def _spell_out(name: str, patterns: Iterable[str]) -> str:
+    """The name without the aliases whose text a pattern gives away, by naming that metric."""
+    head, *rest = ALIAS.split(name)
+    if not rest:
+        return name
+    guesses = set()
+    for pattern in patterns:
+        guesses |= set(pattern.split("."))
+        if pattern.startswith(head) and pattern.endswith(rest[-1]):
+            guesses.add(pattern.removeprefix(head).removesuffix(rest[-1]))
+    known = {alias_of(guess.encode(errors="replace")): guess for guess in guesses}
+    return ALIAS.sub(lambda alias: known.get(alias[0], alias[0]), name)
