@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from job_wrapper.errors import Refusal
-from job_wrapper.history.importing.lines import context_in, measured_in, verdict_in
+from job_wrapper.history.importing.summaries import context_in, measured_in, verdict_in
 from job_wrapper.history.index import Index
 from job_wrapper.history.queries import storable
 from job_wrapper.record.case import Case

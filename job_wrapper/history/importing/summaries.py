@@ -1,4 +1,7 @@
-"""Summaries from elsewhere, ours or Ray's, as our own. What the source does not say is null."""
+"""Reading a summary from elsewhere, ours or Ray's, and the parts of a record that it gives.
+
+What the source does not say is null.
+"""
 
 import hashlib
 import json
@@ -7,9 +10,13 @@ from dataclasses import fields
 from datetime import datetime, timezone
 from typing import Any
 
+from job_wrapper.record.context import Build, Context, RecordedTest
 from job_wrapper.record.home import is_run_id
-from job_wrapper.record.run import checked_summary
+from job_wrapper.record.metric import Measured, Metric
+from job_wrapper.record.metric_units import direction_of, is_statistic, unit_in_name
+from job_wrapper.record.run import DURATION, checked_summary
 from job_wrapper.record.summary import TIMEOUT_CODE, Outcome, Summary, fit_name, timestamp
+from job_wrapper.record.verdict import Status, Verdict
 from job_wrapper.units import finite
 
 _RAYS_KEYS = {"return_code", "prepare_return_codes", "workload_time_taken"}
@@ -23,6 +30,8 @@ _FLAGS = ("collected_metrics", "uploaded_results", "uploaded_metrics", "uploaded
 _UNKNOWN: dict[str, Any] = dict.fromkeys(
     ("started_at", "deadline_hit", "leaked_processes", *_FLAGS)
 )
+# A benchmark's own name says nothing of its number: `test_throughput` is a time.
+_BENCHMARK_NAME = re.compile(r"(?i:bench|test_|^bm_)|^[A-Z][a-z]|[ (\[]")
 
 
 def parse_json(text: str | bytes) -> Any:
@@ -77,6 +86,44 @@ def new_summary(test: str | None, started: float | None, content: Any, /, **know
     return _checked(summary)
 
 
+def verdict_in(line: Summary) -> Verdict | None:
+    if line.exit_code is None or line.status not in [each.value for each in Status]:
+        return None
+    status, reason = Status(line.status), line.reason
+    if line.outcome is Outcome.SUCCESS and status is not Status.PASSED:
+        reason = f"Its summary gives the verdict {status.value} (exit {line.exit_code})."
+    return Verdict(status, line.exit_code, reason)
+
+
+def context_in(line: Summary, command: str | None) -> Context | None:
+    # Only a suite's test has a team, or numbers without a status. Unjudged, it is no pass.
+    is_test = line.team or (line.measurements is not None and not line.status)
+    context = Context(
+        test=RecordedTest({"team": line.team}) if is_test else None,
+        git_commit=line.commit,
+        ci=Build(url=line.build_url) if line.build_url else None,
+        branch=line.branch,
+        pull_request=line.pull_request,
+        command=command,
+    )
+    return None if context == Context() else context
+
+
+def measured_in(line: Summary, in_log: Measured) -> Measured:
+    """The line's values are in base units already. Its log may have their units and samples."""
+    if line.measurements is None:
+        return in_log
+    logged = {each.name: each for each in in_log.metrics}
+    metrics = [
+        logged[name] if name in logged and logged[name].value == value else _metric(name, value)
+        for name, value in line.measurements.items()
+        if (name, value) != (DURATION, line.workload_time_taken)
+    ]
+    if line.measurements_omitted:
+        metrics += [each for name, each in logged.items() if name not in line.measurements]
+    return Measured(metrics, unjudged=[each.name for each in metrics if not each.better])
+
+
 def precise_timestamp(unix_time: float) -> str:
     return timestamp(unix_time + 0.0005)  # it truncates, and 0.072 may be held as 0.07199
 
@@ -120,3 +167,13 @@ def _in_our_form(key: str, moment: str | None) -> str | None:
         return None if moment is None else precise_timestamp(unix_time(moment))
     except ValueError:
         raise ValueError(f"its {key}, {str(moment)[:40]!r}, is no RFC 3339 time") from None
+
+
+def _metric(name: str, value: float) -> Metric:
+    *above, key = name.split(".")
+    if above and is_statistic(key):
+        key = f"{above[-1]}_{key}"
+    if _BENCHMARK_NAME.search(key):
+        return Metric(name, value)
+    unit = unit_in_name(key)
+    return Metric(name, value, unit.base if unit else None, direction_of(key))
