@@ -149,6 +149,7 @@ class Baseline:
     ) -> None:
         """`state` is what `state()` gave after those `points`."""
         self.test, self.environment, self.points = test, environment, list(points)
+        self.newest: Numbers = {}  # those of the last build that was added
         self._tracks = {metric: _resumed(*each) for metric, each in (state or {}).items()}
 
     def state(self) -> dict[str, Any]:
@@ -172,6 +173,7 @@ class Baseline:
         """`width` is how many metrics the test has judged, if `numbers` are only some of them."""
         at, width = str(len(self.points)), width or width_of(numbers)
         self.points.append(point)
+        self.newest = numbers
         for metric in self.missing(point, numbers) if point.passed else ():
             self._tracks[metric].is_expected = False
         for metric, number in numbers.items():

@@ -31,7 +31,7 @@ class Survey:
 def baseline_of(index: Index, run: Run) -> Baseline:
     """For a run that has just ended. All that is known counts, whatever the clocks say."""
     with replaying(index) as replay:
-        return replay.baseline(run, replay.builds_before(run, None))
+        return replay.baseline_before(run)
 
 
 def judge_run(index: Index, run: Run) -> list[Finding]:
@@ -40,7 +40,7 @@ def judge_run(index: Index, run: Run) -> list[Finding]:
         numbers = select_numbers(replay.database, [run.run_id]) if run.kind == "test" else {}
         if not width_of(numbers):
             return []
-        baseline = replay.baseline(run, replay.builds_before(run, run.position))
+        baseline = replay.baseline_before(run, run.position)
         known = run.run_id, run.label, run.started_at, run.git_commit
         point = Point(*known, run.passed, run.reused_stages, replay.accepted_at(run))
     baseline.add(point, numbers)
@@ -53,10 +53,9 @@ def survey(index: Index, names: Sequence[str], branch: str | None, label: str | 
     with replaying(index) as replay:
         for name in names or names_of_tests(replay.database):
             for run in replay.newest_of_each_environment(Filter(name, label=label, line=line)):
-                builds = replay.builds_through(run, run.position if label else None)
-                baseline = replay.baseline(run, builds)
+                baseline = replay.baseline_through(run, run.position if label else None)
                 found.open_steps += baseline.open_steps()
-                found.newest += baseline.findings(replay.numbers(builds[-1]))
+                found.newest += baseline.findings(baseline.newest)
     found.open_steps.sort(key=Finding.rank)
     return found
 
@@ -65,7 +64,7 @@ def open_steps(replay: Replay, name: str, line: str, until: str | None = None) -
     """Those of the full form, on any hardware, worst first."""
     found = []
     for run in replay.newest_of_each_environment(Filter(name, line=line), until, smoke=False):
-        found += replay.baseline(run, replay.builds_through(run, until)).open_steps()
+        found += replay.baseline_through(run, until).open_steps()
     return sorted(found, key=Finding.rank)
 
 
@@ -99,12 +98,11 @@ def what_to_accept(index: Index, name: str, branch: str | None, metric: str | No
     wanted, found = Filter(name, line=line_named(index, branch)), []
     with replaying(index) as replay:
         for run in replay.newest_of_each_environment(wanted):
-            builds = replay.builds_through(run, None)
-            baseline, numbers = replay.baseline(run, builds), replay.numbers(builds[-1])
+            baseline = replay.baseline_through(run)
             due = [step.metric for step in baseline.open_steps()]
-            due += baseline.missing(baseline.points[-1], numbers)
+            due += baseline.missing(baseline.points[-1], baseline.newest)
             if metric in due or (due and not metric):
-                found += select_runs(replay.database, "run_id = ?", builds[-1].run_ids[-1:], 1)
+                found += select_runs(replay.database, "run_id = ?", [baseline.points[-1].run_id], 1)
     return found
 
 
@@ -118,7 +116,7 @@ def accept(
 ) -> Note:
     """Make the level of that run the baseline of its branch and environment. Raises Refusal."""
     with replaying(index) as replay:
-        found = replay.baseline(run, replay.builds_through(run, run.position)).open_steps()
+        found = replay.baseline_through(run, run.position).open_steps()
     keys = "metric", "baseline", "value", "unit", "first_bad_run"
     content = {key: getattr(run, key) for key in ("run_id", "position", "line", "environment")}
     steps = [{k: vars(each)[k] for k in keys} for each in found if metric in (None, each.metric)]

@@ -17,7 +17,7 @@ from job_wrapper.history.queries import (
     recent_results,
     select_runs,
 )
-from job_wrapper.history.replay import Replay
+from job_wrapper.history.replay import Replay, put_checkpoints
 
 STRIP_RUNS = 20
 _TESTS_A_TRANSACTION = 20
@@ -72,7 +72,7 @@ def _overviews(index: Index, names: list[str], line: str) -> list[Overview]:
                 stored[name] = text = json.dumps(_survey(replay, name, line), default=fields_of)
                 row = name, line, text
                 database.execute("INSERT OR REPLACE INTO overviews VALUES (?, ?, ?)", row)
-            replay.save(database)
+            put_checkpoints(database, replay.made)
     return [_restore(kept) for name in names if (kept := json.loads(stored[name]))]
 
 

@@ -67,19 +67,23 @@ class Build:
 
 
 class Replay:
-    """Reads within one transaction. `save` keeps the checkpoints that it has made."""
+    """Makes baselines within one transaction. The caller keeps the checkpoints in `made`."""
 
     def __init__(self, index: Index, database: sqlite3.Connection) -> None:
         self.index, self.database = index, database
         self.made: list[Checkpoint] = []
         self.latest: Checkpoint | None = None  # the one that the last baseline was good for
 
-    def builds_before(self, run: Run, until: str | None) -> list[Build]:
-        """What a run is judged on. Its own build is not among them, unless that was accepted."""
+    def baseline_before(self, run: Run, until: str | None = None) -> Baseline:
+        """What a run is judged on. Its own build is left out, unless that was accepted."""
         builds = self._line(run, run.line, run.base, until, without=run.run_id)
-        return [b for b in builds if b.accepted or not run.build or b.copies[0].build != run.build]
+        rest = [b for b in builds if b.accepted or not run.build or b.copies[0].build != run.build]
+        return self.baseline(run, rest)
 
-    def builds_through(self, run: Run, until: str | None) -> list[Build]:
+    def baseline_through(self, run: Run, until: str | None = None) -> Baseline:
+        return self.baseline(run, self.builds_through(run, until))
+
+    def builds_through(self, run: Run, until: str | None = None) -> list[Build]:
         """The builds on the run's branch and environment that began by that position."""
         return self._line(run, run.line, run.base, until)
 
@@ -120,9 +124,6 @@ class Replay:
                 self.made.append(self.latest)
             baseline.add(points[at], self.numbers(builds[at]))
         return baseline
-
-    def save(self, database: sqlite3.Connection) -> None:
-        put_checkpoints(database, self.made)
 
     def _furthest_checkpoint(
         self, name: str, builds: Sequence[Build]
@@ -187,7 +188,7 @@ def replaying(index: Index) -> Iterator[Replay]:
         yield (replay := Replay(index, database))
     if replay.made:
         with index.writing() as database:
-            replay.save(database)
+            put_checkpoints(database, replay.made)
 
 
 def put_checkpoints(database: sqlite3.Connection, checkpoints: Iterable[Checkpoint]) -> None:

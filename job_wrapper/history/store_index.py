@@ -133,7 +133,7 @@ class StoreIndex:
             for name in {entry.run.name for entry in shelf.held.entries.values()}:
                 newest = replay.newest_of_each_environment(Filter(name, line=DEFAULT_LINE))
                 for run in newest[:_SHARED_CHECKPOINTS]:
-                    replay.baseline(run, replay.builds_through(run, None))
+                    replay.baseline_through(run)
                     found += [replay.latest] if replay.latest else []
         return found
 

@@ -86,4 +86,4 @@ def make_milestones(index: Index, name: str) -> None:
 
 def _newest_builds(replay: Replay, wanted: Filter) -> tuple[Run | None, list[Build]]:
     newest = newest_whole_run(replay.database, wanted)
-    return newest, replay.builds_through(newest, None) if newest else []
+    return newest, replay.builds_through(newest) if newest else []
