@@ -204,7 +204,8 @@ def put_checkpoints(database: sqlite3.Connection, checkpoints: Iterable[Checkpoi
 def _named_by(note: Note, builds: list[Build]) -> Build | None:
     if named := next((build for build in builds if note.get("run_id") in build.run_ids), None):
         return named
-    position = str(note.get("position"))
+    if not (position := str(note.get("position") or "")):
+        return None
     if "environment" not in note:  # a reset of format 1 or 2 forgets all before it, everywhere
         return next((build for build in builds if build.position >= position), None)
     return next((build for build in reversed(builds) if build.position <= position), None)

@@ -10,6 +10,7 @@ from job_wrapper.analysis.regressions import Baseline
 from job_wrapper.analysis.runs import Run
 from job_wrapper.analysis.verdict import evaluate
 from job_wrapper.history.baselines import accept, baseline_of
+from job_wrapper.history.notes import add_note
 from job_wrapper.history.trends import trend_of
 from job_wrapper.record.run import RunRecord
 from job_wrapper.suite import Test as Definition
@@ -180,6 +181,14 @@ def test_a_reset_of_an_earlier_release_still_holds(index, nights, gate):
     (folder := index.state / "baseline-resets/reads").mkdir(parents=True)
     (folder / "1.json").write_text(json.dumps(reset | {"made_at": "2023-11-15T00:00:00.000Z"}))
     assert [gate(seconds).exit_code for seconds in (30, 300)] == [0, 41]
+
+
+def test_an_acceptance_with_no_known_run_and_no_position_accepts_nothing(shell, index, nights):
+    environment = Run.of(RunRecord(nights(10)[0])).environment
+    note = {"run_id": "unknown", "environment": environment, "line": ""}
+    add_note(index, "reads", "acceptance", note, None)
+    nights(30, 2)
+    assert steps(shell) == [("regressed", 10, 30)]
 
 
 def test_what_was_open_at_a_run_is_not_changed_by_later_runs(shell, index, nights):
