@@ -6,14 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from job_wrapper.analysis.runs import Number, Numbers
+from job_wrapper.analysis.runs import Number, Numbers, Run
 from job_wrapper.analysis.steps import Judgement, Step, Tracker, Verdict
 from job_wrapper.record.metric_units import Direction, format_value
 from job_wrapper.record.verdict import Violation
+from job_wrapper.units import finite
 
 Ending = Literal["mended", "accepted", "improved"]
 
 _PAST_STEPS_A_METRIC = 10
+_NOISE_IN_A_STEP = 0.5  # The first runs of a step may lie this share of it beyond its level.
 
 
 class Point(NamedTuple):
@@ -109,6 +111,25 @@ class PastStep:
     ending: Ending
     first: Point  # where it first showed
     last: Point  # where it was found mended, was accepted, or became the baseline
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """A person has accepted the level of one run."""
+
+    run_id: str | None
+    position: str
+    line: str
+    environment: str | None  # A reset of format 1 or 2 holds on any hardware.
+    metric: str | None  # None for all
+    steps: list[dict[str, Any]]  # those that were open at that run
+
+    def covers_run(self, run: Run) -> bool:
+        is_alike = self.environment in (None, run.environment)
+        return is_alike and self.line in (run.line, run.base) and run.position <= self.position
+
+    def covers_step(self, finding: Finding) -> bool:
+        return any(_covers(step, finding) for step in self.steps)
 
 
 class _Past(NamedTuple):
@@ -322,6 +343,16 @@ def times_worse(before: float | None, after: float, better: Direction | None) ->
         return None
     ratio = after / before if better == "lower" else before / after
     return ratio if math.isfinite(ratio) else None
+
+
+def _covers(step: dict[str, Any], finding: Finding) -> bool:
+    """To accept what is left of a step that was partly mended is not to accept all of it."""
+    before, level = finite(step.get("baseline")), finite(step.get("value"))
+    is_same = all(step.get(key) == vars(finding)[key] for key in ("metric", "first_bad_run"))
+    if not is_same or before is None or level is None:
+        return False
+    excess = finding.value - level if finding.better == "lower" else level - finding.value
+    return excess <= abs(level - before) * _NOISE_IN_A_STEP
 
 
 def _is_reused(metric: str, point: Point) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from job_wrapper.analysis.changes import Progress, progress_since
-from job_wrapper.analysis.regressions import Finding
+from job_wrapper.analysis.regressions import Acceptance, Finding
 from job_wrapper.analysis.runs import Numbers, Run
 from job_wrapper.analysis.states import REMEMBERED, Result, deciding, standing_failures, state_of
 from job_wrapper.analysis.versions import (
@@ -44,19 +44,6 @@ class Question:
     branch: str | None = None  # None for the default one
     max_age: float | None = None  # of an ancestor's result that may stand, in seconds
     since: Version | None = None
-
-
-@dataclass(frozen=True)
-class Acceptance:
-    """A person has accepted the level of the run at this position."""
-
-    position: str
-    line: str
-    environment: str | None  # A reset of format 1 or 2 holds on any hardware.
-
-    def covers(self, run: Run) -> bool:
-        is_alike = self.environment in (None, run.environment)
-        return is_alike and self.line in (run.line, run.base) and run.position <= self.position
 
 
 @dataclass(frozen=True)
@@ -136,7 +123,7 @@ def condition_of(
 ) -> Condition:
     """For a test that has a result. A gate's failure ends when its regressions are accepted."""
     is_accepted = all(
-        run.only_regressed and any(each.covers(run) for each in acceptances) for run in failures
+        run.only_regressed and any(each.covers_run(run) for each in acceptances) for run in failures
     )
     if failures and (regressions or not is_accepted):
         return "failed"

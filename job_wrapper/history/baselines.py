@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from job_wrapper.analysis.regressions import Baseline, Finding, Point, width_of
 from job_wrapper.analysis.runs import Run
 from job_wrapper.history.index import Index
-from job_wrapper.history.notes import ACCEPTANCE, Note, add_note, notes_of
+from job_wrapper.history.notes import ACCEPTANCE, Note, acceptances_of, add_note
 from job_wrapper.history.queries import (
     Filter,
     line_named,
@@ -15,9 +15,6 @@ from job_wrapper.history.queries import (
     select_runs,
 )
 from job_wrapper.history.replay import Replay, replaying
-from job_wrapper.units import finite
-
-_NOISE_IN_A_STEP = 0.5  # The first runs of a step may lie this share of it beyond its level.
 
 
 @dataclass
@@ -72,25 +69,9 @@ def open_regressions(index: Index, run: Run) -> list[Finding]:
     """The steps that were open once the run's build was in, less those accepted since."""
     with replaying(index) as replay:
         found = open_steps(replay, run.name, run.line, run.position)
-    notes = notes_of(index, run.name, ACCEPTANCE) if found else []
-    accepted = [
-        step
-        for note in notes
-        if note.get("line") in (run.line, run.base) and isinstance(note.get("steps"), list)
-        for step in note["steps"]
-        if isinstance(step, dict)
-    ]
-    return [each for each in found if not any(_covers(step, each) for step in accepted)]
-
-
-def _covers(step: Note, finding: Finding) -> bool:
-    """To accept what is left of a step that was partly mended is not to accept all of it."""
-    before, level = finite(step.get("baseline")), finite(step.get("value"))
-    is_same = all(step.get(key) == vars(finding)[key] for key in ("metric", "first_bad_run"))
-    if not is_same or before is None or level is None:
-        return False
-    excess = finding.value - level if finding.better == "lower" else level - finding.value
-    return excess <= abs(level - before) * _NOISE_IN_A_STEP
+    acceptances = acceptances_of(index, run.name) if found else []
+    ours = [each for each in acceptances if each.line in (run.line, run.base)]
+    return [step for step in found if not any(each.covers_step(step) for each in ours)]
 
 
 def what_to_accept(index: Index, name: str, branch: str | None, metric: str | None) -> list[Run]:

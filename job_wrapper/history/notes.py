@@ -14,6 +14,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from job_wrapper.analysis.regressions import Acceptance
+from job_wrapper.analysis.runs import DEFAULT_LINE
 from job_wrapper.history.index import Index, outdate_overview
 from job_wrapper.history.queries import storable
 from job_wrapper.masking.masker import Masker
@@ -61,6 +63,10 @@ def notes_of(index: Index, test: str, kind: str) -> list[Note]:
     return sorted((note for note in notes if note["test"] == test), key=lambda n: n["made_at"])
 
 
+def acceptances_of(index: Index, test: str) -> list[Acceptance]:
+    return [_as_acceptance(note) for note in notes_of(index, test, ACCEPTANCE)]
+
+
 def name_of_note(stored: Location) -> str | None:
     """What this machine calls the note at that place, or None if it is no note."""
     folder, _, name = stored.key.rpartition("/")
@@ -96,6 +102,18 @@ def who() -> str:
     with contextlib.suppress(OSError, KeyError):
         return getpass.getuser()
     return f"user {os.getuid()}"
+
+
+def _as_acceptance(note: Note) -> Acceptance:
+    steps = note["steps"] if isinstance(note.get("steps"), list) else []
+    return Acceptance(
+        run_id=note.get("run_id"),
+        position=str(note.get("position") or ""),
+        line=str(note.get("line", DEFAULT_LINE)),
+        environment=str(note["environment"]) if "environment" in note else None,
+        metric=note.get("metric") and str(note["metric"]),
+        steps=[step for step in steps if isinstance(step, dict)],
+    )
 
 
 def _folder(index: Index, test: str) -> Path:

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Literal, get_args
 
 from job_wrapper.analysis.release import (
-    Acceptance,
     Answer,
     Evidence,
     Question,
@@ -29,7 +28,7 @@ from job_wrapper.history import (
     numbers_of_result,
     open_regressions,
 )
-from job_wrapper.history.notes import ACCEPTANCE, notes_of
+from job_wrapper.history.notes import acceptances_of
 from job_wrapper.history.waivers import waivers_of
 from job_wrapper.masking.masker import Masker
 from job_wrapper.record.verdict import Status
@@ -101,7 +100,7 @@ def answer_test(
         line=line,
         results=full_results(index, name, commit, line),
         waivers=waivers_of(index, name, only_shared=only_shared),
-        acceptances=_acceptances(index, name),
+        acceptances=acceptances_of(index, name),
         stage_runs=[
             run
             for stage in required.stage_names(name)
@@ -119,7 +118,7 @@ def standing_of(index: Index, test: Overview) -> Standing:
     branches = (None, test.latest.branch)
     waiver = next((each for each in waivers_of(index, test.name) if each.branch in branches), None)
     failures = [test.last_failure] if test.last_failure else []
-    acceptances = _acceptances(index, test.name) if failures else []
+    acceptances = acceptances_of(index, test.name) if failures else []
     condition = condition_of(failures, test.regressions, acceptances)
     group: Group = "passing"
     if effect_of(condition, stable=test.stable, has_waiver=bool(waiver)) == "blocked":
@@ -144,15 +143,6 @@ def _triggered_by(test: Test) -> list[str]:
         stages = triggered_test(test, name).stages or ()
         names += sorted({stage.trigger for stage in stages if stage.trigger} - set(names))
     return names
-
-
-def _acceptances(index: Index, name: str) -> list[Acceptance]:
-    return [
-        Acceptance(
-            str(note.get("position", "")), str(note.get("line", "")), note.get("environment")
-        )
-        for note in notes_of(index, name, ACCEPTANCE)
-    ]
 
 
 def _recent_runs(index: Index, name: str) -> list[Run]:

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from job_wrapper.analysis import steps
-from job_wrapper.analysis.regressions import Baseline, Point
+from job_wrapper.analysis.regressions import Acceptance, Baseline, Point
 from job_wrapper.analysis.runs import DEFAULT_LINE, PASSES, Numbers, Run, rebuilds, without_details
 from job_wrapper.history.index import Index
-from job_wrapper.history.notes import ACCEPTANCE, Note, notes_of
+from job_wrapper.history.notes import acceptances_of
 from job_wrapper.history.queries import RAN_THROUGH, Filter, select_numbers, select_runs
 
 BUILDS_A_MILESTONE = 20
@@ -171,12 +171,10 @@ class Replay:
             else:
                 by_key[key] = Build([copy], copy.position)
         builds = list(by_key.values())
-        for note in notes_of(self.index, like.name, ACCEPTANCE):
-            is_ours = note.get("environment", like.environment) in environments
-            if is_ours and note.get("line", DEFAULT_LINE) == line:
-                metric = note.get("metric")
-                if build := _named_by(note, builds):
-                    build.accepted += (metric and str(metric),)
+        for accepted in acceptances_of(self.index, like.name):
+            is_ours = accepted.line == line and accepted.environment in (None, *environments)
+            if is_ours and (build := _named_by(accepted, builds)):
+                build.accepted += (accepted.metric,)
         for build in builds if without else ():
             build.copies = [copy for copy in build.copies if copy.run_id != without]
         return [build for build in builds if build.copies]
@@ -201,12 +199,12 @@ def put_checkpoints(database: sqlite3.Connection, checkpoints: Iterable[Checkpoi
         database.execute(older, [each.name, each.series, _CHECKPOINTS_A_SERIES])
 
 
-def _named_by(note: Note, builds: list[Build]) -> Build | None:
-    if named := next((build for build in builds if note.get("run_id") in build.run_ids), None):
+def _named_by(accepted: Acceptance, builds: list[Build]) -> Build | None:
+    if named := next((build for build in builds if accepted.run_id in build.run_ids), None):
         return named
-    if not (position := str(note.get("position") or "")):
+    if not (position := accepted.position):
         return None
-    if "environment" not in note:  # a reset of format 1 or 2 forgets all before it, everywhere
+    if accepted.environment is None:  # a reset of format 1 or 2 forgets all before it, everywhere
         return next((build for build in builds if build.position >= position), None)
     return next((build for build in reversed(builds) if build.position <= position), None)
 
