@@ -63,14 +63,20 @@ class Index:
     def writing(self) -> contextlib.AbstractContextManager[sqlite3.Connection]:
         return connect(self.path, writing=True)
 
+    def query(self, statement: str, values: Sequence[Any] = ()) -> list[Any]:
+        """The rows of one statement, read in a transaction of its own."""
+        with self.reading() as database:
+            return database.execute(statement, values).fetchall()
+
     def whole(self, fill_and_ask: Callable[[], Item]) -> Item:
         """Do it again if the index turned out damaged, or was replaced, before it was done."""
+        identity = "SELECT value FROM identity"
         for _ in range(3):
             with contextlib.suppress(Damaged):
-                before = self._identity()
+                before = self.query(identity)
                 with held_open(self.path):
                     answer = fill_and_ask()
-                if self._identity() == before:
+                if self.query(identity) == before:
                     return answer
         raise Damaged(f"{self.path} is damaged again each time that it is rebuilt")
 
@@ -104,8 +110,7 @@ class Index:
 
     def prepare_for_browsing(self) -> None:
         """Make lists of runs across all tests quick, at some cost to each run that is added."""
-        with self.reading() as database:
-            made = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
+        made = {name for (name,) in self.query("SELECT name FROM sqlite_master")}
         if lacking := [each for each in FOR_BROWSING if each.partition(" ")[0] not in made]:
             with self.writing() as database:
                 for each in lacking:
@@ -134,10 +139,6 @@ class Index:
         yield
         if line:
             append_line(self._pruned_path, line)
-
-    def _identity(self) -> Any:
-        with self.reading() as database:
-            return database.execute("SELECT value FROM identity").fetchone()
 
     def _take_in_pruned(self, offset: int) -> None:
         with contextlib.suppress(FileNotFoundError), self._pruned_path.open("rb") as file:

@@ -82,9 +82,8 @@ def list_runs(index: Index, wanted: Filter, limit: int = 50, cursor: str | None 
 
 
 def count_runs(index: Index) -> dict[str, int]:
-    with index.reading() as database:
-        query = "SELECT status, count(*) FROM runs WHERE kind = 'test' GROUP BY status"
-        return dict(database.execute(query))
+    query = "SELECT status, count(*) FROM runs WHERE kind = 'test' GROUP BY status"
+    return dict(index.query(query))
 
 
 def find_run(index: Index, run_id: str) -> Run | None:
@@ -96,11 +95,11 @@ def find_run(index: Index, run_id: str) -> Run | None:
 
 def export_runs(index: Index, wanted: Filter) -> Iterator[dict[str, Any]]:
     """Newest first: each run's summary, with the fields of `Run` and `measurements` by name."""
-    cursor = None
+    columns, cursor = f"summary, measurements, {RUN_COLUMNS}", None
     while True:
-        with index.reading() as database:
-            found = _joined(database, "summary, measurements", *wanted.condition(cursor), _PAGE)
-            page = found.fetchall()
+        condition, values = wanted.condition(cursor)
+        query = f"SELECT {columns} FROM runs JOIN details USING (run_id) WHERE {condition}"
+        page = index.query(f"{query} ORDER BY position DESC LIMIT {_PAGE}", values)
         for summary, measured, *row in page:
             run = run_from(row)
             line = fields_of(run) | line_of(run, summary, measured) | {"verdict_reason": run.reason}
@@ -140,16 +139,13 @@ def line_named(index: Index, branch: str | None) -> str:
     """The line that a branch's runs are in. Each run knows whether its branch is the default."""
     if not branch:
         return DEFAULT_LINE
-    query = "SELECT line FROM runs WHERE branch = ? AND line IN (?, ?) ORDER BY +position DESC"
-    with index.reading() as database:
-        # The newest runs nearly always tell, which spares a pass over all of them.
-        newest = "(SELECT * FROM runs WHERE kind = 'test' ORDER BY position DESC LIMIT 200)"
-        for table in (newest, "runs"):
-            values = [branch := storable(branch), branch, DEFAULT_LINE]
-            if found := database.execute(
-                f"{query.replace('runs', table)} LIMIT 1", values
-            ).fetchone():
-                return str(found[0])
+    branch = storable(branch)
+    # The newest runs nearly always tell, which spares a pass over all of them.
+    newest = "(SELECT * FROM runs WHERE kind = 'test' ORDER BY position DESC LIMIT 200)"
+    for table in (newest, "runs"):
+        query = f"SELECT line FROM {table} WHERE branch = ? AND line IN (branch, ?)"
+        if found := index.query(f"{query} ORDER BY +position DESC LIMIT 1", [branch, DEFAULT_LINE]):
+            return str(found[0][0])
     return DEFAULT_LINE if branch in USUAL_DEFAULT_BRANCHES else branch
 
 
@@ -157,9 +153,7 @@ def other_lines(index: Index, name: str | None = None) -> list[str]:
     """The branches besides the default one that have runs, the most recently used first."""
     condition, values = Filter(name).condition()
     query = f"SELECT line FROM runs WHERE {condition} AND line != '' GROUP BY line"
-    with index.reading() as database:
-        rows = database.execute(f"{query} ORDER BY max(position) DESC", values)
-        return [line for (line,) in rows]
+    return [line for (line,) in index.query(f"{query} ORDER BY max(position) DESC", values)]
 
 
 def states_of(index: Index, names: Iterable[str], branch: str | None = None) -> dict[str, State]:
@@ -217,8 +211,7 @@ def full_results(
 
 def revisions_of_tests(index: Index) -> dict[str, int]:
     """A number for each name that changes whenever one of its runs or notes does."""
-    with index.reading() as database:
-        return dict(database.execute("SELECT name, revision FROM revisions"))
+    return dict(index.query("SELECT name, revision FROM revisions"))
 
 
 def numbers_of_result(index: Index, result: Result) -> Numbers:
@@ -260,12 +253,3 @@ def select_numbers(database: sqlite3.Connection, run_ids: list[str]) -> Numbers:
     """Of the copies of one build, oldest first."""
     texts = dict(rows_of(database, "run_id, measurements", "details", run_ids))
     return median_of_copies([parse_numbers(texts[each]) for each in run_ids if each in texts])
-
-
-def _joined(
-    database: sqlite3.Connection, columns: str, condition: str, values: list[Any], limit: int
-) -> sqlite3.Cursor:
-    query = (
-        f"SELECT {columns}, {RUN_COLUMNS} FROM runs JOIN details USING (run_id) WHERE {condition}"
-    )
-    return database.execute(f"{query} ORDER BY position DESC LIMIT ?", [*values, limit])

@@ -48,8 +48,7 @@ class StoreIndex:
 
     def read_many(self, names: Sequence[str] | None) -> None:
         """Bring the index up to date on those tests, or on all."""
-        with self._index.reading() as database:
-            known = dict(database.execute("SELECT uri, fingerprint FROM shelves"))
+        known = dict(self._index.query("SELECT uri, fingerprint FROM shelves"))
         folders = self._all(known) if names is None else sorted({*map(path_segment, names)})
         indexes = self._reader.list_indexes() if folders[_FEW_TESTS:] else None
 

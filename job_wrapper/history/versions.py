@@ -45,14 +45,12 @@ def tested_versions(index: Index) -> list[TestedVersion]:
         SELECT line, label, git_commit, started_at, branch, min(position) AS first FROM runs
         WHERE kind = 'test' GROUP BY line, label, git_commit ORDER BY first DESC
     """
-    with index.reading() as database:
-        return [TestedVersion(*row[:-1]) for row in database.execute(query)]
+    return [TestedVersion(*row[:-1]) for row in index.query(query)]
 
 
 def names_on(index: Index, line: str) -> list[str]:
-    with index.reading() as database:
-        query = "SELECT DISTINCT +name FROM runs WHERE kind = 'test' AND line = ?"
-        return [name for (name,) in database.execute(query, [line])]
+    query = "SELECT DISTINCT +name FROM runs WHERE kind = 'test' AND line = ?"
+    return [name for (name,) in index.query(query, [line])]
 
 
 def compare_test(
