@@ -2,15 +2,14 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from job_wrapper.analysis.regressions import times_worse
-from job_wrapper.analysis.runs import Number, Numbers, Run
+from job_wrapper.analysis.runs import Number, Numbers, Run, numbers_of
 from job_wrapper.record.case import Case
 from job_wrapper.record.context import Context
-from job_wrapper.record.metric import Metric
 from job_wrapper.record.metric_units import Direction, unit_in_name
 from job_wrapper.record.run import DURATION, RunRecord
 from job_wrapper.units import finite
@@ -62,7 +61,7 @@ def compare(old: RunRecord, new: RunRecord) -> Comparison:
     return Comparison(
         before=Run.of(old),
         after=Run.of(new),
-        metrics=sorted(_differences(_metrics(old), _metrics(new), late), key=_worst_first),
+        metrics=differences_between(_metrics(old), _metrics(new), late=late),
         cases=list(_case_gaps(old, new)),
         resources=list(_differences(_resources(old), _resources(new), ())),
         changes=list(_changes(old.context, new.context)),
@@ -70,13 +69,15 @@ def compare(old: RunRecord, new: RunRecord) -> Comparison:
     )
 
 
-def differences_between(old: Numbers, new: Numbers) -> list[Difference]:
-    """Of every metric that either side has, worst first."""
-    return sorted(_differences(old, new, ()), key=_worst_first)
+def differences_between(
+    old: Numbers, new: Numbers, *, late: tuple[str, ...] = ()
+) -> list[Difference]:
+    """One for every metric that either side has, worst first. `late` are prefixes of names."""
+    return sorted(_differences(old, new, late), key=_worst_first)
 
 
-def _metrics(record: RunRecord) -> dict[str, Metric]:
-    return {each.name: each for each in record.metrics if each.name != DURATION}
+def _metrics(record: RunRecord) -> Numbers:
+    return {name: number for name, number in numbers_of(record).items() if name != DURATION}
 
 
 def _resources(record: RunRecord) -> Numbers:
@@ -90,9 +91,7 @@ def _resources(record: RunRecord) -> Numbers:
     }
 
 
-def _differences(
-    old: Mapping[str, Metric | Number], new: Mapping[str, Metric | Number], late: tuple[str, ...]
-) -> Iterator[Difference]:
+def _differences(old: Numbers, new: Numbers, late: tuple[str, ...]) -> Iterator[Difference]:
     for name, metric in {**old, **new}.items():
         before, after = (side[name].value if name in side else None for side in (old, new))
         better = metric.better

@@ -82,15 +82,11 @@ class TestAnswer:
     progress: Progress | None
 
     @property
-    def is_waived(self) -> bool:
-        return bool(self.waiver) and self.condition not in ("passed", "missing")
-
-    @property
     def word(self) -> str:
         """The one of WORDS that it is counted under."""
         if self.effect != "ready" or self.condition == "passed":
             return self.condition
-        return "waived" if self.is_waived else "unstable"
+        return "waived" if self.waiver and self.condition != "missing" else "unstable"
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from job_wrapper.analysis.levels import error_of_median
@@ -171,6 +172,7 @@ class Run:
 
 
 COLUMNS = tuple(field.name for field in fields(Run))
+values_of = attrgetter(*COLUMNS)  # gives a run's row
 
 
 def fields_of(value: object) -> dict[str, Any]:

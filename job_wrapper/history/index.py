@@ -8,11 +8,10 @@ import sqlite3
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from job_wrapper.analysis.runs import COLUMNS, Run, fields_of, place_no_later_than
+from job_wrapper.analysis.runs import COLUMNS, Run, fields_of, place_no_later_than, values_of
 from job_wrapper.history.database import FOR_BROWSING, TABLES, Damaged, connect, held_open
 from job_wrapper.history.entries import Entry, Progress, entry_of
 from job_wrapper.record.files import append_line
@@ -33,7 +32,6 @@ _NEWEST_WATCHED = 500
 _COARSEST_TICK_NS = 2 * 10**9
 _PRUNED = "pruned"
 _INSERT_RUN = f"INSERT OR REPLACE INTO runs VALUES ({', '.join('?' * (len(COLUMNS) + 3))})"
-_values_of = attrgetter(*COLUMNS)
 
 
 class _Folder(NamedTuple):
@@ -211,7 +209,7 @@ def put_entries(database: sqlite3.Connection, entries: Sequence[Entry], source: 
             names.add(name)
         news.append(entry)
         names.add(run.name)
-    rows = ((*_values_of(e.run), source, e.progress, zlib.crc32(e.numbers.encode())) for e in news)
+    rows = ((*values_of(e.run), source, e.progress, zlib.crc32(e.numbers.encode())) for e in news)
     database.executemany(_INSERT_RUN, rows)
     details = ((entry.run.run_id, entry.numbers, entry.summary) for entry in news)
     database.executemany("INSERT OR REPLACE INTO details VALUES (?, ?, ?)", details)

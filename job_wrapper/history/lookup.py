@@ -29,13 +29,9 @@ def known_test(index: Index, name: str, branch: str | None) -> Overview:
     if list_runs(index, Filter(name), 1).runs:
         where = f"on {branch!r}" if branch else "on the default branch"
         raise Refusal(f"{name!r} has no run {where}{other_branches(index, name)}")
-    raise unknown_test(index, name)
-
-
-def unknown_test(index: Index, name: str) -> Refusal:
     close = difflib.get_close_matches(name, [test.name for test in list_tests(index)], n=1)
     hint = f"did you mean {close[0]!r}?" if close else "see `job-wrapper history`"
-    return Refusal(f"no run of {name!r} is on record; {hint}")
+    raise Refusal(f"no run of {name!r} is on record; {hint}")
 
 
 def check_branch(index: Index, branch: str | None) -> None:

@@ -93,6 +93,7 @@ def answer_test(
 ) -> TestAnswer:
     """One test's part of the answer. `line` is that of the question's branch."""
     commit = None if question.since else question.version.commit
+    stages = required.stage_names(name)
     evidence = Evidence(
         test=required.test,
         name=name,
@@ -101,12 +102,8 @@ def answer_test(
         results=full_results(index, name, commit, line),
         waivers=waivers_of(index, name, only_shared=only_shared),
         acceptances=acceptances_of(index, name),
-        stage_runs=[
-            run
-            for stage in required.stage_names(name)
-            for run in list_runs(index, Filter(stage, kind="stage"), _RECENT_RUNS).runs
-        ],
-        recent_runs=partial(_recent_runs, index, name),
+        stage_runs=[run for stage in stages for run in _recent_runs(index, stage, "stage")],
+        recent_runs=partial(_recent_runs, index, name, "test"),
         regressions_at=partial(open_regressions, index),
         numbers_of=partial(numbers_of_result, index),
     )
@@ -145,5 +142,5 @@ def _triggered_by(test: Test) -> list[str]:
     return names
 
 
-def _recent_runs(index: Index, name: str) -> list[Run]:
-    return list_runs(index, Filter(name), _RECENT_RUNS).runs
+def _recent_runs(index: Index, name: str, kind: str) -> list[Run]:
+    return list_runs(index, Filter(name, kind=kind), _RECENT_RUNS).runs

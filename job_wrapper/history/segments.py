@@ -8,9 +8,8 @@ import gzip
 import json
 import zlib
 from dataclasses import dataclass, field
-from operator import attrgetter
 
-from job_wrapper.analysis.runs import COLUMNS, Run
+from job_wrapper.analysis.runs import Run, values_of
 from job_wrapper.history.entries import Entry
 from job_wrapper.history.notes import Note
 from job_wrapper.history.replay import Checkpoint
@@ -21,7 +20,6 @@ from job_wrapper.record.home import new_run_id
 FOLDER = ".index/1"
 
 _SUFFIX = ".tsv.gz"
-_values_of = attrgetter(*COLUMNS)
 
 
 @dataclass
@@ -35,7 +33,7 @@ class Segment:
     def encode(self) -> bytes:
         lines = [json.dumps({key: each for key, each in vars(self).items() if key != "entries"})]
         for folder, entry in sorted(self.entries.items()):
-            row = json.dumps([entry.progress, entry.files, *_values_of(entry.run)])
+            row = json.dumps([entry.progress, entry.files, *values_of(entry.run)])
             lines.append("\t".join((folder, row, entry.numbers, entry.summary)))
         return gzip.compress("\n".join(lines).encode(), compresslevel=6)
 

@@ -87,9 +87,6 @@ class ShelfReader:
         self._index, self._store, self._warn = index, store, warn
         self._on_delay = on_delay
 
-    def list_indexes(self) -> Listing:
-        return self._store.list_folders([self._store.root.child(segments.FOLDER)])
-
     def list_shelves(self, folders: Sequence[str], indexes: Listing | None = None) -> list[Shelf]:
         """The shelves in those folders of the store, still unread. No run's folder is listed."""
         root = self._store.root

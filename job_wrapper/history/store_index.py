@@ -50,7 +50,8 @@ class StoreIndex:
         """Bring the index up to date on those tests, or on all."""
         known = dict(self._index.query("SELECT uri, fingerprint FROM shelves"))
         folders = self._all(known) if names is None else sorted({*map(path_segment, names)})
-        indexes = self._reader.list_indexes() if folders[_FEW_TESTS:] else None
+        top = self._store.root.child(segments.FOLDER)
+        indexes = self._store.list_folders([top]) if folders[_FEW_TESTS:] else None
 
         def read(some: list[str]) -> list[Shelf]:
             shelves = self._reader.list_shelves(some, indexes)

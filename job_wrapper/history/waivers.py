@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from pydantic import TypeAdapter, ValidationError
 
-from job_wrapper.analysis.waivers import Waiver, in_force
+from job_wrapper.analysis.waivers import Waiver
 from job_wrapper.history import Index, add_note, notes_of, who
 from job_wrapper.record.home import new_run_id
 from job_wrapper.record.summary import timestamp
@@ -18,12 +18,15 @@ _WAIVER = TypeAdapter(Waiver)
 
 
 def waivers_of(index: Index, test: str, *, only_shared: bool = False) -> list[Waiver]:
-    """The waivers in force. With `only_shared`, every machine gets the same ones."""
+    """The waivers in force, the longest lasting first. `only_shared` keeps those in a store."""
     waivers = []
     for note in notes_of(index, test, _KIND):
         with contextlib.suppress(ValidationError):  # a damaged note waives nothing
             waivers.append(_WAIVER.validate_python(note))
-    return in_force((each for each in waivers if each.is_shared or not only_shared), time.time())
+    known = [each for each in waivers if each.is_shared or not only_shared]
+    replaced, now = {each for waiver in known for each in waiver.replaces}, timestamp(time.time())
+    in_force = (each for each in known if each.until > now and each.id not in replaced)
+    return sorted(in_force, key=lambda each: each.until, reverse=True)
 
 
 def waive(
