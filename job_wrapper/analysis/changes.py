@@ -4,7 +4,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from job_wrapper.analysis.regressions import times_worse
@@ -42,26 +42,22 @@ class Progress:
 def progress_since(
     since: Version,
     results: Sequence[Result],
-    history: Sequence[Result],
+    judged: Sequence[Result],
     numbers_of: Callable[[Result], Numbers],
 ) -> Progress:
-    """`results` are those of the later version, and `history` is all of the test's."""
-    judged = [each for each in history if each.passed or each.failed]
+    """`results` are those of the later version, and `judged` all its test's passes and failures."""
     # A tag is often on a commit that only sets the version, which no nightly build saw.
     own = [each for each in judged if since.holds(each.run)]
     if not (then := of_branch(own or at_nearest_ancestor(judged, since), None)):
         return Progress(None)
     has_failed = any(not each.run.only_regressed for each in standing_failures(then))
-    progress = Progress("failed" if has_failed else "passed")
-    if not own:
-        progress = replace(
-            progress, caveat=f"Compared with {version_of(then[0].run)}, an ancestor."
-        )
+    caveat = None if own else f"Compared with {version_of(then[0].run)}, an ancestor."
+    changes = []
     if pair := comparable_pair(then, results):
-        return replace(progress, metrics=changes_beyond_noise(*pair, judged, numbers_of))
-    if all(any(each.run.ran_through for each in side) for side in (then, results)):
-        return replace(progress, caveat="It ran on other hardware, so no number is compared.")
-    return progress
+        changes = changes_beyond_noise(*pair, judged, numbers_of)
+    elif all(any(each.run.ran_through for each in side) for side in (then, results)):
+        caveat = "It ran on other hardware, so no number is compared."
+    return Progress("failed" if has_failed else "passed", changes, caveat)
 
 
 def comparable_pair(olds: Sequence[Result], news: Sequence[Result]) -> tuple[Result, Result] | None:

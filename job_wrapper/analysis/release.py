@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from job_wrapper.analysis.changes import Progress, progress_since
@@ -61,6 +62,11 @@ class Evidence:
     recent_runs: Callable[[], Sequence[Run]]  # whether or not they count, newest first
     regressions_at: Callable[[Run], list[Finding]]
     numbers_of: Callable[[Result], Numbers]
+
+    @cached_property
+    def judged(self) -> list[Result]:
+        """The results that are a pass or a failure."""
+        return [each for each in self.results if each.passed or each.failed]
 
 
 @dataclass(frozen=True)
@@ -161,7 +167,7 @@ def answer_for(evidence: Evidence, question: Question) -> TestAnswer:
     backend = next((each.run.backend for each in evidence.results if each.run.backend), None)
     has_passed = condition not in ("failed", "missing")
     progress = (
-        progress_since(since, results, evidence.results, evidence.numbers_of) if since else None
+        progress_since(since, results, evidence.judged, evidence.numbers_of) if since else None
     )
     return TestAnswer(
         name=evidence.name,
@@ -184,7 +190,7 @@ def answer_for(evidence: Evidence, question: Question) -> TestAnswer:
 
 def _results_for(evidence: Evidence, question: Question) -> tuple[list[Result], list[str]]:
     """The passes and failures that answer the question, and a note on any that is overruled."""
-    judged = [each for each in evidence.results if each.passed or each.failed]
+    judged = evidence.judged
     candidates = [each for each in judged if question.version.holds(each.run)]
     if not candidates and question.max_age and evidence.test.frequency not in _RUN_EVERY_DAY:
         oldest = timestamp(max(0, question.now - question.max_age))
@@ -238,9 +244,8 @@ def _failures(results: Sequence[Result], evidence: Evidence, version: Version) -
         first = results[-1].run
         earlier = [
             each
-            for each in evidence.results
-            if (each.passed or each.failed)
-            and each.run.line == first.line
+            for each in evidence.judged
+            if each.run.line == first.line
             and each.run.position < first.position
             and (version.is_shallow or each.run.git_commit in version.ancestors)
         ]
@@ -319,8 +324,7 @@ def _why_missing(evidence: Evidence, question: Question) -> str:
 
 
 def _why_no_ancestor(evidence: Evidence, question: Question) -> str:
-    frequency, version = evidence.test.frequency, question.version
-    judged = [each for each in evidence.results if each.passed or each.failed]
+    frequency, version, judged = evidence.test.frequency, question.version, evidence.judged
     if not judged:
         return "It has no result on record."
     ancestors = at_nearest_ancestor(judged, version)
