@@ -4,9 +4,9 @@ Any thread or process may use an `Index`. A query never refreshes it. What a que
 of plain dataclasses, whose text comes from records and is not escaped.
 """
 
-from job_wrapper.history.baselines import judge_run, open_regressions
+from job_wrapper.history.baselines import judge_run
 from job_wrapper.history.index import Index
-from job_wrapper.history.notes import add_note, notes_of, who
+from job_wrapper.history.notes import notes_of
 from job_wrapper.history.overview import Overview, find_test, list_tests
 from job_wrapper.history.queries import (
     Filter,
@@ -14,11 +14,9 @@ from job_wrapper.history.queries import (
     count_runs,
     export_runs,
     find_run,
-    full_results,
     last_good_before,
     line_named,
     list_runs,
-    numbers_of_result,
     states_of,
 )
 from job_wrapper.history.sync import ask_history, copy_records, open_history, read_store
@@ -29,14 +27,12 @@ __all__ = [
     "Index",
     "Overview",
     "Page",
-    "add_note",
     "ask_history",
     "copy_records",
     "count_runs",
     "export_runs",
     "find_run",
     "find_test",
-    "full_results",
     "judge_run",
     "last_good_before",
     "line_named",
@@ -44,10 +40,7 @@ __all__ = [
     "list_tests",
     "metric_series",
     "notes_of",
-    "numbers_of_result",
     "open_history",
-    "open_regressions",
     "read_store",
     "states_of",
-    "who",
 ]

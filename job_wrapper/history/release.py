@@ -17,18 +17,17 @@ from job_wrapper.analysis.release import (
 )
 from job_wrapper.analysis.runs import Run
 from job_wrapper.analysis.waivers import Waiver
-from job_wrapper.history import (
+from job_wrapper.history.baselines import open_regressions
+from job_wrapper.history.index import Index
+from job_wrapper.history.notes import acceptances_of
+from job_wrapper.history.overview import Overview, list_tests
+from job_wrapper.history.queries import (
     Filter,
-    Index,
-    Overview,
     full_results,
     line_named,
     list_runs,
-    list_tests,
     numbers_of_result,
-    open_regressions,
 )
-from job_wrapper.history.notes import acceptances_of
 from job_wrapper.history.waivers import waivers_of
 from job_wrapper.masking.masker import Masker
 from job_wrapper.record.verdict import Status

@@ -9,7 +9,7 @@ from job_wrapper import history
 from job_wrapper.analysis.regressions import Baseline
 from job_wrapper.analysis.runs import Run
 from job_wrapper.analysis.verdict import evaluate
-from job_wrapper.history.baselines import accept, baseline_of
+from job_wrapper.history.baselines import accept, baseline_of, open_regressions
 from job_wrapper.history.notes import add_note
 from job_wrapper.history.trends import trend_of
 from job_wrapper.record.run import RunRecord
@@ -197,7 +197,7 @@ def test_what_was_open_at_a_run_is_not_changed_by_later_runs(shell, index, night
     def open_at(folder):
         index.refresh()
         run = history.find_run(index, folder.run_id)
-        return [step.verdict for step in history.open_regressions(index, run)]
+        return [step.verdict for step in open_regressions(index, run)]
 
     assert (open_at(good), open_at(slow)) == ([], ["regressed"])
     shell("accept", "reads", "--reason", "meant")
