@@ -1,16 +1,26 @@
-"""Rerunning and cancelling. A request only ever picks one of the suite's tests, by its name."""
+"""What the holder of the token can do: rerun or cancel a test, accept its level, or waive it.
+
+A request never brings a command. It only picks one of the suite's tests, by its name.
+"""
 
 import contextlib
 import os
 import subprocess
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from job_wrapper.analysis.waivers import Waiver
 from job_wrapper.backends import find_backend
-from job_wrapper.errors import Refusal
-from job_wrapper.history import Filter, Index, list_runs
+from job_wrapper.errors import USAGE, Refusal
+from job_wrapper.history import Filter, Index, baselines, list_runs, waivers
+from job_wrapper.history.lookup import known_series, known_test, runs_to_accept
+from job_wrapper.history.notes import LONGEST_REASON, Note
+from job_wrapper.masking.masker import Masker
 from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.run import RUNNING
 from job_wrapper.record.summary import timestamp
@@ -19,13 +29,58 @@ from job_wrapper.runner.attach import cancel
 from job_wrapper.runner.session import start_runner
 from job_wrapper.store.local import load
 from job_wrapper.suite import Test
-from job_wrapper.web.records import Problem
+from job_wrapper.suite.schema.test import first_by_name
+from job_wrapper.web.records import Problem, known_run, unknown_test, waiting_for_the_bucket
 from job_wrapper.web.source import DataSource
 from job_wrapper.wrapper.process.cancel_budget import Allow
 
 MOST_AT_ONCE = 4
 _KEPT_BYTES = 2000
 _MODULE = "job_wrapper.wrapper.process.cancel_requests"
+
+
+class _TestRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+    test: str
+
+
+class RerunRequest(_TestRequest):
+    smoke: bool = False
+
+
+class CancelRequest(_TestRequest):
+    run_id: str | None = None
+
+
+class _Decision(_TestRequest):
+    reason: str = Field(max_length=LONGEST_REASON, description="Why; it is kept for good")
+    who: str = Field(max_length=100, description="The person's name, which the token cannot tell")
+    branch: str | None = Field(None, min_length=1, max_length=250)
+
+    @field_validator("reason", "who")
+    @classmethod
+    def _one_line(cls, text: str) -> str:
+        if not text.strip():
+            raise ValueError("it is empty")
+        return printable(" ".join(text.split()))
+
+    @property
+    def signature(self) -> str:
+        """The token is shared, so the name is only the person's own word."""
+        return f"{self.who} (on the dashboard)"
+
+
+class AcceptRequest(_Decision):
+    metric: str | None = Field(None, description="By default, all that are worse or missing")
+    run_id: str | None = Field(None, description="The run whose level is accepted")
+
+
+class WaiveRequest(_Decision):
+    days: float = Field(gt=0, le=waivers.MOST_DAYS)
+
+
+class EndWaiverRequest(_Decision):
+    pass
 
 
 @dataclass
@@ -39,14 +94,14 @@ class Rerun:
 
 
 class Actions:
-    """Starts and cancels tests. Only whoever started the server chooses how they run."""
+    """Only whoever started the server chooses how tests run, and which store gets the notes."""
 
     def __init__(self, source: DataSource, backend: str | None, address: str | None) -> None:
         if backend:
             find_backend(backend)
-        self.source, self._index = source, source.index
+        self._source, self._index, self._bucket = source, source.index, source.bucket
         tests, files = (source.suite.tests, source.suite.files) if source.suite else ((), ())
-        self.tests: dict[str, Test] = {test.name: test for test in reversed(tests)}
+        self.tests = first_by_name(tests)
         # A test that cannot run alone fails without its parent's services and outputs. Each maps
         # to a test that leads to it: if there are several, the enabled one that leads to the most.
         by_rank = sorted(tests, key=lambda t: (t.frequency != "disabled", len(t.triggered or ())))
@@ -61,6 +116,8 @@ class Actions:
         self._flags += [f"--{flag}={value}" for flag, value in given.items() if value]
         self._lock = threading.Lock()
         self._latest: dict[str, _RerunProcess] = {}
+        # Two people who press the same button then get one note and one refusal.
+        self._one_decision_at_a_time = threading.Lock()
 
     def reruns(self) -> dict[str, Rerun]:
         """Return the latest rerun of each test."""
@@ -99,6 +156,36 @@ class Actions:
             raise Problem(409, f"no such run of {name!r} is under way on this machine")
         return cancelled
 
+    def accept(self, request: AcceptRequest) -> list[Note]:
+        index, branch, metric = self._index, request.branch, request.metric
+        reason, by = request.reason, request.signature
+        with self._deciding(request.test):
+            known = known_test(index, request.test, branch)
+            reference = request.run_id and known_run(index, request.run_id).run_id
+            if metric:
+                known_series(index, known, metric, branch)
+            # The command would accept the newest level even so, but here the page was out of date.
+            if not runs_to_accept(index, known, branch, metric, None):
+                raise Problem(409, f"nothing is flagged in {metric or request.test!r} any more")
+            return [
+                baselines.accept(index, run, metric, reason, self._bucket, by)
+                for run in runs_to_accept(index, known, branch, metric, reference)
+            ]
+
+    def waive(self, request: WaiveRequest) -> Waiver:
+        test, branch, by = request.test, request.branch, request.signature
+        reason, seconds = Masker.for_environment().mask_text(request.reason), request.days * 86400
+        with self._deciding(test):
+            return waivers.waive(self._index, test, reason, seconds, branch, self._bucket, by)
+
+    def end_waivers(self, request: EndWaiverRequest) -> list[Waiver]:
+        test, branch, by = request.test, request.branch, request.signature
+        with self._deciding(test):
+            ended = waivers.end_waivers(self._index, test, request.reason, branch, self._bucket, by)
+        if not ended:
+            raise Problem(409, f"{test!r} has no waiver in force that this server can end")
+        return ended
+
     def close(self) -> None:
         """Cancel what was started here, and wait for its records."""
         with self._lock:
@@ -113,6 +200,21 @@ class Actions:
         if name not in self.tests:
             raise Problem(404, f"this server's suite has no test named {name!r}")
         return self.tests[name]
+
+    @contextlib.contextmanager
+    def _deciding(self, test: str) -> Iterator[None]:
+        """Decide on what the store has now, as the commands do, and show the effect at once."""
+        if not (test in self.tests or list_runs(self._index, Filter(test), 1).runs):
+            raise unknown_test(test)
+        with waiting_for_the_bucket(), self._one_decision_at_a_time:
+            try:
+                self._index.refresh()
+                self._source.read_bucket([test])
+                yield
+            except Refusal as refusal:
+                raise Problem(400 if refusal.exit_code == USAGE else 502, str(refusal)) from None
+            finally:
+                self._source.evaluate()
 
 
 class _RerunProcess:

@@ -10,7 +10,6 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Depends, Query, Response
 from fastapi.responses import HTMLResponse, StreamingResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from job_wrapper import history
 from job_wrapper.analysis.comparison import Comparison
@@ -19,18 +18,22 @@ from job_wrapper.analysis.runs import STATUSES, Run, fields_of
 from job_wrapper.analysis.states import State
 from job_wrapper.analysis.waivers import Waiver
 from job_wrapper.history import Filter, Page
-from job_wrapper.history.notes import LONGEST_REASON
 from job_wrapper.history.release import Group, Standing, standing_of
-from job_wrapper.history.waivers import MOST_DAYS
 from job_wrapper.record.case import Case
 from job_wrapper.record.metric import Metric
 from job_wrapper.record.parts import Process, Samples, StageRecord
 from job_wrapper.record.summary import Summary
-from job_wrapper.record.text import printable
 from job_wrapper.reporting.diagnosis import diagnose
 from job_wrapper.reporting.release import ReleaseReport, Setting
-from job_wrapper.web import decisions
-from job_wrapper.web.actions import Actions, Rerun
+from job_wrapper.web.actions import (
+    AcceptRequest,
+    Actions,
+    CancelRequest,
+    EndWaiverRequest,
+    Rerun,
+    RerunRequest,
+    WaiveRequest,
+)
 from job_wrapper.web.exports import csv_lines, json_lines
 from job_wrapper.web.files import FileList, list_files
 from job_wrapper.web.logs import LogPage, read_log
@@ -90,45 +93,6 @@ class Cancelled:
 @dataclass(frozen=True)
 class Refused:
     detail: str
-
-
-class _TestRequest(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-    test: str
-
-
-class RerunRequest(_TestRequest):
-    smoke: bool = False
-
-
-class CancelRequest(_TestRequest):
-    run_id: str | None = None
-
-
-class _Decision(_TestRequest):
-    reason: str = Field(max_length=LONGEST_REASON, description="Why; it is kept for good")
-    who: str = Field(max_length=100, description="The person's name, which the token cannot tell")
-    branch: str | None = Field(None, min_length=1, max_length=250)
-
-    @field_validator("reason", "who")
-    @classmethod
-    def _one_line(cls, text: str) -> str:
-        if not text.strip():
-            raise ValueError("it is empty")
-        return printable(" ".join(text.split()))
-
-
-class AcceptRequest(_Decision):
-    metric: str | None = Field(None, description="By default, all that are worse or missing")
-    run_id: str | None = Field(None, description="The run whose level is accepted")
-
-
-class WaiveRequest(_Decision):
-    days: float = Field(gt=0, le=MOST_DAYS)
-
-
-class EndWaiverRequest(_Decision):
-    pass
 
 
 def as_json(value: Any, status: int = 200) -> Response:
@@ -334,18 +298,18 @@ def acting_routes(actions: Actions | None, token: str | None) -> APIRouter:
     @api.post("/accept", response_model=list[dict[str, Any]], status_code=201)
     def accept(request: AcceptRequest, allowed: Annotated[Actions, Depends(permitted)]) -> Response:
         """Make a test's new level its baseline, as `job-wrapper accept` does."""
-        return as_json(decisions.accept(allowed.source, **request.model_dump()), 201)
+        return as_json(allowed.accept(request), 201)
 
     @api.post("/waive", response_model=Waiver, status_code=201)
     def waive(request: WaiveRequest, allowed: Annotated[Actions, Depends(permitted)]) -> Response:
         """Keep a test's known failure from blocking, as `job-wrapper waive` does."""
-        return as_json(decisions.waive(allowed.source, **request.model_dump()), 201)
+        return as_json(allowed.waive(request), 201)
 
     @api.post("/end-waiver", response_model=list[Waiver], status_code=201)
     def end_waiver(
         request: EndWaiverRequest, allowed: Annotated[Actions, Depends(permitted)]
     ) -> Response:
         """End a test's waivers now, or those for one branch."""
-        return as_json(decisions.end_waivers(allowed.source, **request.model_dump()), 201)
+        return as_json(allowed.end_waivers(request), 201)
 
     return api
