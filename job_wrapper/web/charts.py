@@ -1,4 +1,4 @@
-"""The charts of metrics and of machine use, as coordinates. The templates draw them."""
+"""The charts of metrics, of machine use and of `ab`, as coordinates. The templates draw them."""
 
 import collections
 import itertools
@@ -11,6 +11,7 @@ from job_wrapper.analysis import regressions
 from job_wrapper.analysis.regressions import Finding, Series, times_worse
 from job_wrapper.history.trends import Trend
 from job_wrapper.record.metric_units import BASE_UNITS, Direction, format_value
+from job_wrapper.record.paired import PairedResult, Ratio
 from job_wrapper.record.parts import Samples
 from job_wrapper.units import format_duration, format_size
 from job_wrapper.web.wording import amount, build_title, change, short_number, tone, when
@@ -23,6 +24,8 @@ _MOST_SPARKLINE_POINTS = 50
 _MOST_X_TICKS = 6
 _MOST_LINES = 12
 _MOST_POINTS = 300
+_RATIO_MARGIN = 1.15
+_WIDEST_RATIO = 100  # One wild interval must not squeeze all others onto the line at 1.
 
 
 @dataclass(frozen=True)
@@ -331,3 +334,32 @@ def _readout(finding: Finding) -> str:
         finding.is_reset and "accepted",
     )
     return ", ".join(part for part in parts if part)
+
+
+@dataclass(frozen=True)
+class RatioAxis:
+    """The log axis that an `ab` result's ratios share. Twice and half are equally far from 1."""
+
+    reach: float  # the logarithm of the ratio at the right edge
+    threshold: float
+
+    @classmethod
+    def of(cls, result: PairedResult) -> "RatioAxis":
+        limit = 1 + abs(result.threshold)
+        values = [v for each in result.ratios for v in (each.low, each.ratio, each.high)]
+        farthest = max((abs(math.log(v)) for v in values if v and v > 0), default=0)
+        reach = max(min(farthest, math.log(_WIDEST_RATIO)), 2 * math.log(limit), 0.01)
+        return cls(reach * _RATIO_MARGIN, abs(result.threshold))
+
+    @property
+    def edge(self) -> float:
+        return math.exp(self.reach)
+
+    def limit_of(self, ratio: Ratio) -> float:
+        """The ratio up to which a change counts as none."""
+        return 1 + (self.threshold if ratio.threshold is None else ratio.threshold)
+
+    def x(self, ratio: float) -> float:
+        """In percent of the width. What lies beyond an edge is put on it."""
+        share = math.log(ratio) / self.reach if ratio > 0 else -1
+        return round(50 + 50 * max(-1, min(1, share)), 2)

@@ -11,9 +11,8 @@ from job_wrapper.history import find_run, judge_run
 from job_wrapper.record.home import home
 from job_wrapper.record.run import RunRecord
 from job_wrapper.reporting.diagnosis import diagnose
-from job_wrapper.web.charts import USE_KEYS, use_charts
+from job_wrapper.web.charts import USE_KEYS, RatioAxis, use_charts
 from job_wrapper.web.files import list_files
-from job_wrapper.web.intervals import Scale
 from job_wrapper.web.logs import read_around, read_log
 from job_wrapper.web.pages import Pages, View
 from job_wrapper.web.records import (
@@ -79,7 +78,7 @@ def run_page(pages: Pages, run_id: str, asked: Asked | None = None) -> View:
         charts=use_charts(samples_to_chart(source, record, USE_KEYS)),
         comparison=comparison,
         comparison_problem=comparison_problem,
-        scale=record.paired and Scale.of(record.paired),
+        scale=record.paired and RatioAxis.of(record.paired),
         log=log,
         files=list_files(source, run, fetch, asked.file, _MOST_FILES),
         to_file=lambda name: f"{pages.to_run(run_id)}/files/{quote(os.fsencode(name))}",

@@ -1,15 +1,17 @@
 """A test's page: what it means for the release, its metrics over time, and its runs."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from job_wrapper.analysis.regressions import PastStep
+from job_wrapper.analysis.regressions import Finding, PastStep, times_worse
 from job_wrapper.history import Filter, find_test, list_runs, metric_series, notes_of
 from job_wrapper.history.notes import ACCEPTANCE, Note
 from job_wrapper.history.trends import Trend, trend_of
+from job_wrapper.record.metric_units import Direction
 from job_wrapper.record.run import RUNNING
 from job_wrapper.web.charts import TrendChart, trend_chart
-from job_wrapper.web.metric_rows import MetricRow, metric_rows
 from job_wrapper.web.pages import Pages, Sheet, View
 from job_wrapper.web.records import unknown_test
 from job_wrapper.web.releases import Release, Row
@@ -28,6 +30,42 @@ class Detail(NamedTuple):
     metrics: int = 100
     runs: int = 20
     past_steps: int = 50
+
+
+@dataclass(frozen=True)
+class MetricRow:
+    """What a metric is now, and how that differs from before."""
+
+    metric: str
+    unit: str | None
+    better: Direction | None
+    values: list[float | None]  # in each build of the range; None where it was not recorded
+    baseline: float | None
+    verdict: str | None
+    step: Finding | None  # the oldest that is open
+
+    @property
+    def value(self) -> float | None:
+        return self.values[-1]
+
+    @property
+    def before(self) -> float | None:
+        """Its baseline, or else its value in the last build before that recorded it."""
+        earlier = (self.baseline, *reversed(self.values[:-1]))
+        return next((each for each in earlier if each is not None), None)
+
+    @property
+    def is_constant(self) -> bool:
+        return len(self.values) > 1 and len(set(self.values)) == 1 and not self.step
+
+    def rank(self) -> tuple[int, float, str]:
+        """Open steps come first, then what is no longer recorded, and last what is not judged."""
+        if self.step:
+            return 0, -(self.step.times_worse or math.inf), self.metric
+        if self.value is None:
+            return 1 if self.better else 3, 0, self.metric
+        worse = times_worse(self.before, self.value, self.better) or 1
+        return 2 if self.better else 3, -worse, self.metric
 
 
 def page_of_test(
@@ -52,7 +90,7 @@ def page_of_test(
         raise unknown_test(name)
 
     trend = trend_of(index, name, environment=environment, branch=line, last=detail.builds)
-    rows = [r for r in (metric_rows(trend) if trend else ()) if search.lower() in r.metric.lower()]
+    rows = [r for r in (_metric_rows(trend) if trend else ()) if search.lower() in r.metric.lower()]
     varying = [each for each in rows if not each.is_constant]
     most = min(detail.charts, max(_POINTS_A_PAGE // len(trend.points), 1)) if trend else 0
     sheet = Sheet.of(rows if search else varying, page, max(most, 1))
@@ -86,6 +124,20 @@ def page_of_test(
         cursor=cursor,
         is_running=bool(list_runs(index, Filter(name, RUNNING), 1).runs),
     )
+
+
+def _metric_rows(trend: Trend) -> list[MetricRow]:
+    """Worst first. A metric has a row if any build of the range has it, or if a step is open."""
+    steps = {step.metric: step for step in reversed(trend.open_steps)}
+    known = {key: (step.unit, step.better) for key, step in steps.items()}
+    known |= {key: (n.unit, n.better) for numbers in trend.numbers for key, n in numbers.items()}
+    rows = []
+    for metric, (unit, better) in known.items():
+        values = [each[metric].value if metric in each else None for each in trend.numbers]
+        found = steps.get(metric) or trend.findings.get(metric)
+        baseline, verdict = (found.baseline, found.verdict) if found else (None, None)
+        rows.append(MetricRow(metric, unit, better, values, baseline, verdict, steps.get(metric)))
+    return sorted(rows, key=MetricRow.rank)
 
 
 def _charts(
