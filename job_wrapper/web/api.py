@@ -35,14 +35,15 @@ from job_wrapper.web.actions import (
     WaiveRequest,
 )
 from job_wrapper.web.exports import csv_lines, json_lines
-from job_wrapper.web.files import FileList, list_files
 from job_wrapper.web.logs import LogPage, read_log
 from job_wrapper.web.pages import TEMPLATES, Pages, View
 from job_wrapper.web.per_test import FOR_A_PAGE, TO_THE_END
 from job_wrapper.web.records import (
+    FileList,
     Problem,
     comparison_of,
     known_run,
+    list_files,
     record_of,
     unknown_test,
     wait_for,

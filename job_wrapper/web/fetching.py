@@ -1,18 +1,20 @@
 """Bringing single runs from the bucket in the background, so that no page waits for it."""
 
 import atexit
+import contextlib
 import queue
 import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
 from job_wrapper.analysis.runs import Run
-from job_wrapper.history import Index, find_run
+from job_wrapper.errors import Refusal
+from job_wrapper.history import Index, copy_records, find_run
 from job_wrapper.record import home
 from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.run import RunRecord
@@ -46,7 +48,7 @@ class Fetch:
 
 class Fetcher:
     def __init__(self, index: Index, bucket: str) -> None:
-        self._index, self._prefix = index, f"{bucket.removesuffix('/')}/"
+        self._index, self._bucket = index, bucket
         self.fresh_seconds = float("inf")  # After this, a run that is asked for is listed again.
         # One courier serves every look at the bucket, since starting an SDK takes a second.
         self._courier: Courier | None = None
@@ -57,9 +59,9 @@ class Fetcher:
 
     def has(self, run: Run) -> bool:
         """A record could name any place, and only the one that we were told to follow is read."""
-        uri = run.uri or ""
+        uri, prefix = run.uri or "", f"{self._bucket.removesuffix('/')}/"
         is_made_here = self._index.folder(run.run_id).is_run and not run.ingested_from
-        return uri.startswith(self._prefix) and ".." not in uri.split("/") and not is_made_here
+        return uri.startswith(prefix) and ".." not in uri.split("/") and not is_made_here
 
     def copy_so_far(self, run: Run) -> RunFolder | None:
         """What an unfinished run has sent. Among our own runs, it would be taken for lost."""
@@ -84,6 +86,15 @@ class Fetcher:
         """This waits for the bucket. Raises Refusal."""
         with self._store_of(run, time.monotonic()) as store:
             return run_files.open_stored(store, name, self._index.state)
+
+    def copy_records(self, runs: Sequence[Run], seconds: float) -> None:
+        """Give a folder here to those that are in the bucket only, all at once."""
+        end = time.monotonic() + seconds
+        with (
+            contextlib.suppress(Refusal, OSError),  # Each run's own page will say why.
+            RunStore.for_history(self._bucket, self.courier(), lambda: end) as store,
+        ):
+            copy_records(self._index, store, runs)
 
     def courier(self) -> Courier:
         """The first call starts it, and the threads that fetch."""

@@ -16,6 +16,7 @@ from job_wrapper.record.text import printable
 from job_wrapper.reporting.bisect_command import bisect_regression
 from job_wrapper.web import charts, wording
 from job_wrapper.web.actions import Actions
+from job_wrapper.web.fetching import Fetch
 from job_wrapper.web.logs import split_at_matches
 from job_wrapper.web.per_test import FOR_A_PAGE, PerTest
 from job_wrapper.web.releases import Releases
@@ -91,8 +92,8 @@ class Pages:
     def to_run(self, run_id: str, **query: object) -> str:
         return _address(f"/runs/{quote(printable(run_id), safe='')}", query)
 
-    def fetch_rest(self, run: Run) -> str | None:
-        return self.source.fetch_rest(run)
+    def fetch(self, run: Run) -> Fetch | None:
+        return self.source.fetch(run)
 
     def problem(self, title: str, message: str) -> View:
         return self.view(title, "problem.html", heading=title, message=message)

@@ -1,17 +1,20 @@
-"""Finding the run that a request names, and what the pages and the API show beside its record."""
+"""The run that a request names: its record and its files, whether here or in the bucket."""
 
 import contextlib
+import itertools
 import threading
-from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
 
 from job_wrapper.analysis.comparison import Comparison, compare
 from job_wrapper.analysis.runs import Run
+from job_wrapper.errors import Refusal
 from job_wrapper.history import Index, find_run, last_good_before
-from job_wrapper.record.parts import Samples
 from job_wrapper.record.run import RunRecord
 from job_wrapper.record.summary import Outcome
 from job_wrapper.store.remote import Parts
+from job_wrapper.store.run_files import RunFile, local_files, open_local
 from job_wrapper.web.fetching import Fetch
 from job_wrapper.web.source import DataSource
 
@@ -34,6 +37,12 @@ class Fetching(Problem):
         super().__init__(202, f"the run {run.run_id} is being fetched from the bucket")
 
 
+@dataclass(frozen=True)
+class FileList:
+    files: list[RunFile]
+    has_more: bool  # `search` narrows the list
+
+
 def unknown_test(name: str) -> Problem:
     return Problem(404, f"no test named {name[:200]!r} has a run on record")
 
@@ -45,17 +54,17 @@ def known_run(index: Index, run_id: str) -> Run:
     return run
 
 
-def record_of(source: DataSource, run: Run, *, waits: bool = False) -> RunRecord:
-    """Raises Fetching while the record is on its way, unless the caller `waits` for the bucket."""
-    is_here = source.index.folder(run.run_id).is_run
-    fetch = None if is_here else source.fetch(run, Parts.RECORD)
+def record_of(
+    source: DataSource, run: Run, fetch: Fetch | None = None, *, waits: bool = False
+) -> RunRecord:
+    """A record that is not here is asked for, unless the caller has its `fetch` already.
+
+    Raises Fetching while it is on its way, unless the caller `waits` for the bucket.
+    """
+    if not (fetch or source.index.folder(run.run_id).is_run):
+        fetch = source.fetch(run, Parts.RECORD)
     if fetch and waits:
         wait_for(fetch)
-    return read_record(source, run, fetch)
-
-
-def read_record(source: DataSource, run: Run, fetch: Fetch | None) -> RunRecord:
-    """What is on this machine now. `fetch` explains its absence."""
     is_coming = fetch and fetch.is_under_way
     try:
         return RunRecord(source.folder_of(run))
@@ -111,17 +120,25 @@ def comparison_of(
         return None  # It has been pruned.
 
 
-def samples_to_chart(
-    source: DataSource, record: RunRecord, wanted: Container[str]
-) -> list[Samples]:
-    """A staged test samples nothing itself, so its stages' samples are put end to end."""
-    if own := record.samples_of(wanted):
-        return own
-    joined: dict[tuple[str, str | None], list[tuple[float, float]]] = defaultdict(list)
-    for stage in record.stages:
-        run = find_run(source.index, stage.run_id or "")
-        if run and run.parent == record.run_id and source.index.folder(run.run_id).is_run:
-            with contextlib.suppress(Problem):  # the stage's run was pruned a moment ago
-                for each in record_of(source, run).samples_of(wanted):
-                    joined[each.metric, each.instance] += each.points
-    return [Samples(*key, sorted(points)) for key, points in joined.items()]
+def list_files(
+    source: DataSource, run: Run, fetch: Fetch | None, search: str, limit: int
+) -> FileList:
+    """Those whose name holds `search`. Until the bucket has answered, those that are here."""
+    known = fetch.files if fetch and fetch.files else local_files(source.index.folder(run.run_id))
+    wanted = (each for each in known if search.lower() in each.name.lower())
+    found = list(itertools.islice(wanted, limit + 1))
+    return FileList(found[:limit], len(found) > limit)
+
+
+def open_file(source: DataSource, run: Run, name: str) -> IO[bytes]:
+    """A file that is in the bucket only is downloaded first, and not kept."""
+    file = open_local(source.index.folder(run.run_id), name)
+    if not file and source.fetcher and source.fetcher.has(run):
+        try:
+            with waiting_for_the_bucket():
+                file = source.fetcher.open_file(run, name)
+        except (Refusal, OSError) as error:
+            raise Problem(502, str(error)) from None
+    if not file:
+        raise Problem(404, f"the run {run.run_id} has no file {name[:200]!r} to give")
+    return file

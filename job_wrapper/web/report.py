@@ -13,6 +13,7 @@ from job_wrapper.analysis.runs import Run
 from job_wrapper.history import Filter, find_run, last_good_before, list_runs
 from job_wrapper.record.summary import timestamp
 from job_wrapper.web.compare_page import compare_page
+from job_wrapper.web.fetching import Fetch
 from job_wrapper.web.overview_page import group_of, overview_page, rows_of
 from job_wrapper.web.pages import STATIC, TEMPLATES, Pages, View
 from job_wrapper.web.per_test import TO_THE_END
@@ -48,10 +49,10 @@ class _ReportPages(Pages):
         super().__init__(source)
         self._fetch_until = time.monotonic() + _FETCHING_SECONDS
 
-    def fetch_rest(self, run: Run) -> str | None:
+    def fetch(self, run: Run) -> Fetch | None:
         """Fetch only runs that did not pass: each takes a round trip, and a log can be large."""
         is_wanted = not run.passed and time.monotonic() < self._fetch_until
-        return super().fetch_rest(run) if is_wanted else None
+        return super().fetch(run) if is_wanted else None
 
     def to_overview(self, **query: object) -> str:
         return _anchor("none") if any(query.values()) else "#overview"
@@ -124,11 +125,11 @@ def _pages_of_tests(
 
 def _fetch_records(source: DataSource, rows: Sequence[Row]) -> None:
     """All at once, since a page that fetches its own run takes a second."""
-    if source.bucket:
+    if source.fetcher:
         shown = [run_id for row in rows for run_id in _newest_runs(row)]
         runs = [run for run_id in shown if (run := find_run(source.index, run_id))]
         runs += filter(None, [last_good_before(source.index, run) for run in runs])
-        source.fetch_records(runs, _FETCHING_SECONDS)
+        source.fetcher.copy_records(runs, _FETCHING_SECONDS)
 
 
 def _by_urgency(pages: Pages, rows: Sequence[Row]) -> Iterator[tuple[str, Callable[[], View]]]:

@@ -1,7 +1,9 @@
 """A run's page, for the server and for the report."""
 
+import contextlib
 import os
 import shlex
+from collections import defaultdict
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -9,20 +11,20 @@ from job_wrapper.analysis.comparison import Comparison
 from job_wrapper.analysis.runs import Run
 from job_wrapper.history import find_run, judge_run
 from job_wrapper.record.home import home
+from job_wrapper.record.parts import Samples
 from job_wrapper.record.run import RunRecord
 from job_wrapper.reporting.diagnosis import diagnose
 from job_wrapper.web.charts import USE_KEYS, RatioAxis, use_charts
-from job_wrapper.web.files import list_files
 from job_wrapper.web.logs import read_around, read_log
 from job_wrapper.web.pages import Pages, View
 from job_wrapper.web.records import (
     Problem,
     comparison_of,
     known_run,
-    read_record,
+    list_files,
     record_of,
-    samples_to_chart,
 )
+from job_wrapper.web.source import DataSource
 
 _MOST_FILES = 200
 
@@ -41,12 +43,14 @@ class Asked:
 def run_page(pages: Pages, run_id: str, asked: Asked | None = None) -> View:
     source, index, asked = pages.source, pages.source.index, asked or Asked()
     run = known_run(index, run_id)
-    title, fetch_fault = f"{run.name}: {run.title}", pages.fetch_rest(run)
-    fetch = source.fetch(run) if pages.is_live else None
+    title, fetch = f"{run.name}: {run.title}", pages.fetch(run)
+    fetch_fault = fetch and fetch.fault
+    # The report cannot look again, so it shows no fetch as under way or to be tried again.
+    fetch = fetch if pages.is_live else None
     # This is noted first, so that a fetch which ends while we read gets another look.
     is_fetching = bool(fetch and fetch.is_under_way)
     try:
-        record = read_record(source, run, fetch) if fetch else record_of(source, run)
+        record = record_of(source, run, fetch)
     except Problem as problem:
         if not fetch or problem.status == 404:
             raise
@@ -64,7 +68,6 @@ def run_page(pages: Pages, run_id: str, asked: Asked | None = None) -> View:
         record=record,
         run=run,
         asked=asked,
-        against=asked.against,
         fetch=fetch,
         fetch_fault=fetch_fault,
         is_fetching=is_fetching,
@@ -75,7 +78,7 @@ def run_page(pages: Pages, run_id: str, asked: Asked | None = None) -> View:
         if index.state == home() or record.provenance
         else f"JOB_WRAPPER_HOME={shlex.quote(str(index.state))} ",
         findings=judge_run(index, run),
-        charts=use_charts(samples_to_chart(source, record, USE_KEYS)),
+        charts=use_charts(_samples_to_chart(source, record)),
         comparison=comparison,
         comparison_problem=comparison_problem,
         scale=record.paired and RatioAxis.of(record.paired),
@@ -97,3 +100,17 @@ def _comparison(
         if problem.status == 404:
             raise
         return None, problem
+
+
+def _samples_to_chart(source: DataSource, record: RunRecord) -> list[Samples]:
+    """A staged test samples nothing itself, so its stages' samples are put end to end."""
+    if own := record.samples_of(USE_KEYS):
+        return own
+    joined: dict[tuple[str, str | None], list[tuple[float, float]]] = defaultdict(list)
+    for stage in record.stages:
+        run = find_run(source.index, stage.run_id or "")
+        if run and run.parent == record.run_id and source.index.folder(run.run_id).is_run:
+            with contextlib.suppress(Problem):  # the stage's run was pruned a moment ago
+                for each in record_of(source, run).samples_of(USE_KEYS):
+                    joined[each.metric, each.instance] += each.points
+    return [Samples(*key, sorted(points)) for key, points in joined.items()]

@@ -12,9 +12,8 @@ from job_wrapper.record.files import CHUNK_BYTES
 from job_wrapper.record.log import LogReader
 from job_wrapper.record.text import printable
 from job_wrapper.web.api import Line, Search, as_page
-from job_wrapper.web.files import open_file
 from job_wrapper.web.pages import Pages
-from job_wrapper.web.records import known_run, whole_run
+from job_wrapper.web.records import known_run, open_file, whole_run
 from job_wrapper.web.run_page import Asked, run_page
 
 

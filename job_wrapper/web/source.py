@@ -1,6 +1,5 @@
 """What the dashboard shows: a state folder, and perhaps a bucket whose runs are indexed there."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -8,8 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from job_wrapper.analysis.runs import Run
-from job_wrapper.errors import Refusal
-from job_wrapper.history import Index, copy_records, count_runs
+from job_wrapper.history import Index, count_runs
 from job_wrapper.history.release import Standing, list_standings
 from job_wrapper.history.store_index import StoreIndex
 from job_wrapper.record.folder import RunFolder
@@ -100,8 +98,7 @@ class DataSource:
         """Each in its own thread, so that a slow bucket does not hide this machine's runs."""
         self._is_served = True
         self.of_folder = Freshness(time.time(), patience=_FOLDER_PATIENCE_SECONDS)
-        # However large the history, requests keep most of the processor.
-        _repeat(self.read_folder, self.of_folder, lambda took: _clamp(4 * took, _FOLDER_SECONDS))
+        _repeat(self.read_folder, self.of_folder, _pause_after_folder)
         if self.fetcher:
             self.fetcher.fresh_seconds = min(bucket_seconds, _RELISTING_SECONDS)
             self.of_bucket = Freshness(patience=2 * bucket_seconds)
@@ -124,20 +121,6 @@ class DataSource:
             fetch.done.wait()
         return fetch
 
-    def fetch_rest(self, run: Run) -> str | None:
-        """Ask for the run's record, log and samples. Returns what went wrong the last time."""
-        return fetch.fault if (fetch := self.fetch(run)) else None
-
-    def fetch_records(self, runs: Sequence[Run], seconds: float) -> None:
-        """Give a folder here to those that are in the bucket only, all at once."""
-        end = time.monotonic() + seconds
-        if self.bucket and self.fetcher:
-            with (
-                contextlib.suppress(Refusal, OSError),  # Each run's own page will say why.
-                RunStore.for_history(self.bucket, self.fetcher.courier(), lambda: end) as store,
-            ):
-                copy_records(self.index, store, runs)
-
     def _follow_bucket(self) -> list[str]:
         faults = self.read_bucket()
         # A page must not call itself fresh while it shows the state from before this read.
@@ -145,8 +128,9 @@ class DataSource:
         return faults
 
 
-def _clamp(seconds: float, least: float) -> float:
-    return max(least, min(seconds, 10 * least))
+def _pause_after_folder(took: float) -> float:
+    """However large the history, requests keep most of the processor."""
+    return max(_FOLDER_SECONDS, min(4 * took, 10 * _FOLDER_SECONDS))
 
 
 def _repeat(
