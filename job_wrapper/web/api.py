@@ -8,7 +8,7 @@ from datetime import date
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Query, Response
-from fastapi.responses import HTMLResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from job_wrapper import history
@@ -36,7 +36,6 @@ from job_wrapper.web.actions import (
 )
 from job_wrapper.web.exports import csv_lines, json_lines
 from job_wrapper.web.logs import LogPage, read_log
-from job_wrapper.web.pages import TEMPLATES, Pages, View
 from job_wrapper.web.per_test import FOR_A_PAGE, TO_THE_END
 from job_wrapper.web.records import (
     FileList,
@@ -99,10 +98,6 @@ class Refused:
 def as_json(value: Any, status: int = 200) -> Response:
     """As ASCII, because a record's text need not be valid Unicode."""
     return Response(json.dumps(value, default=fields_of), status, media_type="application/json")
-
-
-def as_page(pages: Pages, view: View, status: int = 200) -> Response:
-    return HTMLResponse(TEMPLATES.get_template("page.html").render(pages=pages, view=view), status)
 
 
 def _filter(

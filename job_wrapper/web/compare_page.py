@@ -4,13 +4,15 @@ import collections
 import math
 from functools import partial
 
+from pydantic import BaseModel
+
 from job_wrapper.analysis.comparison import Comparison, compare
 from job_wrapper.analysis.runs import Run
 from job_wrapper.analysis.versions import Version
 from job_wrapper.history import Filter, find_run, list_runs
 from job_wrapper.history.queries import names_of_tests, revisions_of_tests
 from job_wrapper.history.versions import TestComparison, compare_test
-from job_wrapper.web.pages import Pages, Sheet, View
+from job_wrapper.web.pages import Ordinal, Pages, Ref, Sheet, View
 from job_wrapper.web.records import Fetching, Problem, record_of, unknown_test
 from job_wrapper.web.wording import when, words
 
@@ -20,14 +22,21 @@ _LISTED_RUNS = 100
 _AB_RESULTS = 50
 
 
-def compare_page(
-    pages: Pages, before: str = "", after: str = "", test: str = "", branch: str = "", page: int = 1
-) -> View:
+class CompareQuery(BaseModel):
     """A side that is not given is the newest version, or the one before the other side."""
+
+    before: Ref = ""
+    after: Ref = ""
+    test: str = ""
+    branch: str = ""
+    page: Ordinal = 1
+
+
+def compare_page(pages: Pages, asked: CompareQuery) -> View:
     index, versions = pages.source.index, pages.releases.versions
-    chosen = versions.branch(branch)
-    old, new = (ref and (find_run(index, ref) or versions.named(ref)) for ref in (before, after))
-    test = test or next((side.name for side in (new, old) if isinstance(side, Run)), "")
+    chosen, refs = versions.branch(asked.branch), (asked.before, asked.after)
+    old, new = (ref and (find_run(index, ref) or versions.named(ref)) for ref in refs)
+    test = asked.test or next((side.name for side in (new, old) if isinstance(side, Run)), "")
     with index.reading() as database:
         names = names_of_tests(database)
     if test and test not in names and not isinstance(new or old, Run):
@@ -57,7 +66,7 @@ def compare_page(
         "compare.html",
         test=test,
         names=names,
-        branch=branch,
+        branch=asked.branch,
         refs={"before": _ref(old), "after": _ref(new)},
         titles={"before": _title(pages, old), "after": _title(pages, new)},
         version_choices=choices
@@ -70,7 +79,7 @@ def compare_page(
         waiting_for=len(wanted) - len(found) if old and new else 0,
         counts=collections.Counter(map(outcome_of, found)),
         outcome_of=outcome_of,
-        sheet=Sheet.of(sorted(found, key=_rank), page, _TESTS_A_PAGE),
+        sheet=Sheet.of(sorted(found, key=_rank), asked.page, _TESTS_A_PAGE),
         details=details,
         fault=fault,
         is_fetching=isinstance(fault, Fetching),

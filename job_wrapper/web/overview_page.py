@@ -3,42 +3,46 @@
 import collections
 import itertools
 
+from pydantic import BaseModel
+
 from job_wrapper.analysis.regressions import Finding
 from job_wrapper.history import Filter, list_runs
-from job_wrapper.web.pages import Pages, Sheet, View
+from job_wrapper.web.pages import Ordinal, Pages, Ref, Search, Sheet, View
 from job_wrapper.web.releases import Release, Row
 
 GROUPS = ("blocking", "unproven", "excused", "passed", "uncounted")
 _AB_RESULTS = 5
 
 
-def overview_page(
-    pages: Pages,
-    branch: str = "",
-    ref: str = "",
-    team: str = "",
-    search: str = "",
-    show: str = "",
-    page: int = 1,
-) -> View:
+class OverviewQuery(BaseModel):
     """A team, a search or `show` narrows the lists, and never the answer."""
-    release = pages.releases.release(branch, ref, pages.patience)
+
+    branch: str = ""
+    ref: Ref = ""
+    team: str = ""
+    search: Search = ""
+    show: str = ""
+    page: Ordinal = 1
+
+
+def overview_page(pages: Pages, asked: OverviewQuery) -> View:
+    release = pages.releases.release(asked.branch, asked.ref, pages.patience)
     everything = rows_of(pages, release)
     rows = [
         row
         for row in everything
-        if team in ("", row.team) and show in ("", *_words_for(row))
-        if any(search.lower() in (text or "").lower() for text in (row.name, row.team))
+        if asked.team in ("", row.team) and asked.show in ("", *_words_for(row))
+        if any(asked.search.lower() in (text or "").lower() for text in (row.name, row.team))
     ]
-    sheet = Sheet.of(rows, page, pages.most_tests)
+    sheet = Sheet.of(rows, asked.page, pages.most_tests)
     blocking = collections.Counter(row.team for row in everything if group_of(row) == "blocking")
     versions = pages.releases.versions
     return pages.view(
         "Release tests",
         "overview.html",
         release=release,
-        place={"branch": branch, "ref": ref},
-        narrowed={"team": team, "search": search, "show": show},
+        place={"branch": asked.branch, "ref": asked.ref},
+        narrowed={"team": asked.team, "search": asked.search, "show": asked.show},
         versions=versions,
         previous=release.version and versions.previous(release.version),
         counts=collections.Counter(word for row in release.rows for word in _words_for(row)),

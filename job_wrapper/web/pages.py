@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 from urllib.parse import quote, urlencode
 
 import jinja2
 from markupsafe import Markup
+from pydantic import AfterValidator, Field
 
 from job_wrapper.analysis.runs import Run
 from job_wrapper.history.versions import TestComparison
@@ -23,6 +24,10 @@ from job_wrapper.web.releases import Releases
 from job_wrapper.web.source import DataSource
 
 Item = TypeVar("Item")
+# These are the kinds of value in a page's address.
+Search = Annotated[str, Field(max_length=200)]
+Ref = Annotated[Search, AfterValidator(str.strip)]
+Ordinal = Annotated[int, Field(ge=1)]
 
 STATIC = Path(__file__).with_name("static")
 
@@ -94,9 +99,6 @@ class Pages:
 
     def fetch(self, run: Run) -> Fetch | None:
         return self.source.fetch(run)
-
-    def problem(self, title: str, message: str) -> View:
-        return self.view(title, "problem.html", heading=title, message=message)
 
     def view(self, title: str, template: str, **values: Any) -> View:
         return View(title, Markup(TEMPLATES.get_template(template).render(pages=self, **values)))

@@ -12,16 +12,16 @@ from markupsafe import Markup
 from job_wrapper.analysis.runs import Run
 from job_wrapper.history import Filter, find_run, last_good_before, list_runs
 from job_wrapper.record.summary import timestamp
-from job_wrapper.web.compare_page import compare_page
+from job_wrapper.web.compare_page import CompareQuery, compare_page
 from job_wrapper.web.fetching import Fetch
-from job_wrapper.web.overview_page import group_of, overview_page, rows_of
+from job_wrapper.web.overview_page import OverviewQuery, group_of, overview_page, rows_of
 from job_wrapper.web.pages import STATIC, TEMPLATES, Pages, View
 from job_wrapper.web.per_test import TO_THE_END
 from job_wrapper.web.records import Problem
 from job_wrapper.web.releases import Release, Row
-from job_wrapper.web.run_page import run_page
+from job_wrapper.web.run_page import RunQuery, run_page
 from job_wrapper.web.source import DataSource
-from job_wrapper.web.test_page import Detail, page_of_test
+from job_wrapper.web.test_page import Detail, TestQuery, page_of_test
 
 LARGEST = 8_000_000
 _FRAME_BYTES = 50_000
@@ -70,7 +70,8 @@ class _ReportPages(Pages):
 def build_report(source: DataSource, largest: int = LARGEST) -> bytes:
     """Every test gets a page. Then runs go in, the most urgent first, while there is room."""
     pages = _ReportPages(source)
-    while _size(overview := overview_page(pages)) > largest / 4 and pages.most_tests > 1:
+    asked = OverviewQuery()
+    while _size(overview := overview_page(pages, asked)) > largest / 4 and pages.most_tests > 1:
         pages.most_tests //= 2
     views = {pages.to_overview(): overview}
     release = pages.releases.release("", "", pages.patience)
@@ -115,9 +116,10 @@ def _pages_of_tests(
         share = room * weights[at] / sum(weights[at:])
         # Neighbours are much alike, so the search starts near where the last one ended.
         level = max(0, level - 1)
-        view = page_of_test(pages, row.name, release, _DETAILS[level])
+        render = partial(page_of_test, pages, TestQuery(name=row.name), release)
+        view = render(_DETAILS[level])
         while _size(view) > share and level + 1 < len(_DETAILS):
-            view = page_of_test(pages, row.name, release, _DETAILS[level := level + 1])
+            view = render(_DETAILS[level := level + 1])
         if _size(view) <= room:
             room -= _size(view)
             yield row.name, view
@@ -134,14 +136,14 @@ def _fetch_records(source: DataSource, rows: Sequence[Row]) -> None:
 
 def _by_urgency(pages: Pages, rows: Sequence[Row]) -> Iterator[tuple[str, Callable[[], View]]]:
     def runs(ids: Iterable[str]) -> Iterator[tuple[str, Callable[[], View]]]:
-        return ((pages.to_run(each), partial(run_page, pages, each)) for each in ids)
+        return ((pages.to_run(each), partial(run_page, pages, each, RunQuery())) for each in ids)
 
     troubled = [row for row in rows if group_of(row) != "passed"]
     yield from runs(row.answer.run.run_id for row in troubled if row.answer and row.answer.run)
     for test in filter(None, (row.recent for row in troubled)):
         notable = (test.last_failure, *test.regressions[:1], test.latest, test.failing_since)
         yield from runs(each.run_id for each in notable if each)
-    yield pages.to_compare(), partial(compare_page, pages)
+    yield pages.to_compare(), partial(compare_page, pages, CompareQuery())
     yield from runs(run.run_id for run in list_runs(pages.source.index, Filter(kind="ab"), 5).runs)
     for place in range(_RUNS_A_TEST):
         yield from runs(run_id for row in rows for run_id in _newest_runs(row)[place : place + 1])

@@ -4,8 +4,10 @@ import contextlib
 import os
 import shlex
 from collections import defaultdict
-from dataclasses import dataclass
+from typing import Annotated
 from urllib.parse import quote
+
+from pydantic import AfterValidator, BaseModel
 
 from job_wrapper.analysis.comparison import Comparison
 from job_wrapper.analysis.runs import Run
@@ -16,32 +18,23 @@ from job_wrapper.record.run import RunRecord
 from job_wrapper.reporting.diagnosis import diagnose
 from job_wrapper.web.charts import USE_KEYS, RatioAxis, use_charts
 from job_wrapper.web.logs import read_around, read_log
-from job_wrapper.web.pages import Pages, View
-from job_wrapper.web.records import (
-    Problem,
-    comparison_of,
-    known_run,
-    list_files,
-    record_of,
-)
+from job_wrapper.web.pages import Ordinal, Pages, Search, View
+from job_wrapper.web.records import Problem, comparison_of, known_run, list_files, record_of
 from job_wrapper.web.source import DataSource
 
 _MOST_FILES = 200
 
 
-@dataclass(frozen=True)
-class Asked:
-    """What the page's address asks for."""
-
-    against: str = ""  # the run to compare with
-    search: str = ""  # in the log
-    line: int | None = None  # the first line of the log to show
-    at: int | None = None  # the line to show among its neighbours
-    file: str = ""  # a part of the names of the files to list
+class RunQuery(BaseModel):
+    against: Annotated[str, AfterValidator(str.strip)] = ""  # the run to compare with
+    search: Search = ""  # in the log
+    line: Ordinal | None = None  # the first line of the log to show
+    at: Ordinal | None = None  # the line to show among its neighbours
+    file: Search = ""  # a part of the names of the files to list
 
 
-def run_page(pages: Pages, run_id: str, asked: Asked | None = None) -> View:
-    source, index, asked = pages.source, pages.source.index, asked or Asked()
+def run_page(pages: Pages, run_id: str, asked: RunQuery) -> View:
+    source, index = pages.source, pages.source.index
     run = known_run(index, run_id)
     title, fetch = f"{run.name}: {run.title}", pages.fetch(run)
     fetch_fault = fetch and fetch.fault

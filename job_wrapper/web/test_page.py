@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from pydantic import BaseModel, Field
 
 from job_wrapper.analysis.regressions import Finding, PastStep, times_worse
 from job_wrapper.history import Filter, find_test, list_runs, metric_series, notes_of
@@ -12,7 +14,7 @@ from job_wrapper.history.trends import Trend, trend_of
 from job_wrapper.record.metric_units import Direction
 from job_wrapper.record.run import RUNNING
 from job_wrapper.web.charts import TrendChart, trend_chart
-from job_wrapper.web.pages import Pages, Sheet, View
+from job_wrapper.web.pages import Ordinal, Pages, Ref, Search, Sheet, View
 from job_wrapper.web.records import unknown_test
 from job_wrapper.web.releases import Release, Row
 
@@ -30,6 +32,17 @@ class Detail(NamedTuple):
     metrics: int = 100
     runs: int = 20
     past_steps: int = 50
+
+
+class TestQuery(BaseModel):
+    name: str
+    branch: str = ""
+    ref: Ref = ""
+    last: Annotated[Ordinal, Field(le=max(RANGES))] = Detail().builds
+    environment: str | None = None
+    search: Search = ""
+    page: Ordinal = 1
+    cursor: str | None = None
 
 
 @dataclass(frozen=True)
@@ -68,16 +81,8 @@ class MetricRow:
         return 2 if self.better else 3, -worse, self.metric
 
 
-def page_of_test(
-    pages: Pages,
-    name: str,
-    release: Release,
-    detail: Detail = Detail(),  # noqa: B008
-    environment: str | None = None,
-    search: str = "",
-    page: int = 1,
-    cursor: str | None = None,
-) -> View:
+def page_of_test(pages: Pages, asked: TestQuery, release: Release, detail: Detail) -> View:
+    name, search, environment = asked.name, asked.search, asked.environment
     index, line = pages.source.index, release.branch.line
     row = next((each for each in release.rows if each.name == name), None)
     recent = row.recent if row else find_test(index, name, line)
@@ -93,7 +98,7 @@ def page_of_test(
     rows = [r for r in (_metric_rows(trend) if trend else ()) if search.lower() in r.metric.lower()]
     varying = [each for each in rows if not each.is_constant]
     most = min(detail.charts, max(_POINTS_A_PAGE // len(trend.points), 1)) if trend else 0
-    sheet = Sheet.of(rows if search else varying, page, max(most, 1))
+    sheet = Sheet.of(rows if search else varying, asked.page, max(most, 1))
     charted = sheet.rows[:most]
     notes = notes_of(index, name, ACCEPTANCE)
     place = {"branch": line, "ref": "" if release.is_newest else release.ref}
@@ -120,8 +125,8 @@ def page_of_test(
             if search.lower() in step.metric.lower()
         ],
         ab_results=ab_results,
-        runs=list_runs(index, Filter(name, line=line), detail.runs, cursor),
-        cursor=cursor,
+        runs=list_runs(index, Filter(name, line=line), detail.runs, asked.cursor),
+        cursor=asked.cursor,
         is_running=bool(list_runs(index, Filter(name, RUNNING), 1).runs),
     )
 
