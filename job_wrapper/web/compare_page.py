@@ -14,6 +14,7 @@ from job_wrapper.history.queries import names_of_tests, revisions_of_tests
 from job_wrapper.history.versions import TestComparison, compare_test
 from job_wrapper.web.pages import Ordinal, Pages, Ref, Sheet, View
 from job_wrapper.web.records import Fetching, Problem, record_of, unknown_test
+from job_wrapper.web.versions import ref_of
 from job_wrapper.web.wording import when, words
 
 OUTCOMES = ("worse", "better", "not compared", "not recorded", "within noise")
@@ -35,7 +36,7 @@ class CompareQuery(BaseModel):
 def compare_page(pages: Pages, asked: CompareQuery) -> View:
     index, versions = pages.source.index, pages.releases.versions
     chosen, refs = versions.branch(asked.branch), (asked.before, asked.after)
-    old, new = (ref and (find_run(index, ref) or versions.named(ref)) for ref in refs)
+    old, new = (find_run(index, ref) or versions.named(ref) if ref else None for ref in refs)
     test = asked.test or next((side.name for side in (new, old) if isinstance(side, Run)), "")
     with index.reading() as database:
         names = names_of_tests(database)
@@ -45,22 +46,26 @@ def compare_page(pages: Pages, asked: CompareQuery) -> View:
     choices = versions.choices(None, *(side for side in (old, new) if isinstance(side, Version)))
     if not new:
         newest = next(iter(versions.choices(chosen)), None)
-        new = versions.named(newest) if newest else next(iter(runs), "")
+        new = versions.named(newest) if newest else next(iter(runs), None)
     if not old and isinstance(new, Run):
-        old = next((run for run in runs if run.position < new.position), "")
+        old = next((run for run in runs if run.position < new.position), None)
     elif not old and isinstance(new, Version) and (previous := versions.previous(new)):
         old = versions.named(previous)
 
     found: list[TestComparison] = []
     wanted = [test] if test else names
-    if isinstance(old, Run | Version) and isinstance(new, Run | Version):
+    if old and new:
         known = revisions_of_tests(index)
         work = partial(compare_test, index, before=old, after=new, branch=chosen.name)
         question = _ref(old), _ref(new), chosen
         revisions = {name: known.get(name) for name in wanted}
         found = list(pages.comparisons.get(question, revisions, work, pages.patience).values())
     details, fault = _details(pages, found[0]) if test and found else (None, None)
-    runs += (side for side in (old, new) if isinstance(side, Run) and side not in runs)
+    for side in (old, new):  # Each side can be chosen, however old it is.
+        if isinstance(side, Version):
+            choices.setdefault(ref_of(side), _title(pages, side))
+        elif side and side not in runs:
+            runs.append(side)
     return pages.view(
         f"Compare {test}".strip(),
         "compare.html",
@@ -69,12 +74,7 @@ def compare_page(pages: Pages, asked: CompareQuery) -> View:
         branch=asked.branch,
         refs={"before": _ref(old), "after": _ref(new)},
         titles={"before": _title(pages, old), "after": _title(pages, new)},
-        version_choices=choices
-        | {
-            _ref(side): _title(pages, side)
-            for side in (old, new)
-            if isinstance(side, Version) and _ref(side) not in choices
-        },
+        version_choices=choices,
         run_choices={run.run_id: f"{_title(pages, run)} · {words(run.status)}" for run in runs},
         waiting_for=len(wanted) - len(found) if old and new else 0,
         counts=collections.Counter(map(outcome_of, found)),
@@ -83,7 +83,7 @@ def compare_page(pages: Pages, asked: CompareQuery) -> View:
         details=details,
         fault=fault,
         is_fetching=isinstance(fault, Fetching),
-        ab_results=list_runs(index, Filter(test or None, kind="ab"), _AB_RESULTS).runs,
+        ab_results=pages.source.ab_results(test or None, _AB_RESULTS),
     )
 
 
@@ -116,13 +116,13 @@ def _details(pages: Pages, each: TestComparison) -> tuple[Comparison | None, Pro
     return compare(*records) if len(records) == 2 else None, fault
 
 
-def _ref(side: Run | Version | str) -> str:
+def _ref(side: Run | Version | None) -> str:
     if isinstance(side, Version):
-        return side.commit or side.ref
-    return side.run_id if isinstance(side, Run) else ""
+        return ref_of(side)
+    return side.run_id if side else ""
 
 
-def _title(pages: Pages, side: Run | Version | str) -> str:
+def _title(pages: Pages, side: Run | Version | None) -> str:
     if isinstance(side, Run):
         parts = (
             side.label or when(side.started_at),
@@ -130,6 +130,4 @@ def _title(pages: Pages, side: Run | Version | str) -> str:
             side.smoke * "smoke",
         )
         return " · ".join(filter(None, parts)) or side.run_id
-    return pages.releases.versions.title(
-        _ref(side), not (isinstance(side, Version) and side.commit)
-    )
+    return pages.releases.versions.title(ref_of(side), not side.commit) if side else ""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -30,8 +30,7 @@ class Health:
 
 
 def monitoring_routes(source: DataSource, releases: Releases) -> APIRouter:
-    routes, registry = APIRouter(), CollectorRegistry()
-    registry.register(_Gauges(source, releases))
+    routes, gauges = APIRouter(), _Gauges(source, releases)
 
     @routes.get("/healthz", response_model=Health, responses={503: {"model": Health}})
     def health(request: Request) -> Response:
@@ -46,7 +45,7 @@ def monitoring_routes(source: DataSource, releases: Releases) -> APIRouter:
     @routes.get("/metrics", response_class=Response)
     def metrics() -> Response:
         """Gauges in Prometheus's text format."""
-        return Response(generate_latest(registry), media_type=_TEXT_FORMAT)
+        return Response(generate_latest(gauges), media_type=_TEXT_FORMAT)
 
     return routes
 

@@ -6,12 +6,10 @@ import itertools
 from pydantic import BaseModel
 
 from job_wrapper.analysis.regressions import Finding
-from job_wrapper.history import Filter, list_runs
 from job_wrapper.web.pages import Ordinal, Pages, Ref, Search, Sheet, View
 from job_wrapper.web.releases import Release, Row
 
 GROUPS = ("blocking", "unproven", "excused", "passed", "uncounted")
-_AB_RESULTS = 5
 
 
 class OverviewQuery(BaseModel):
@@ -54,7 +52,7 @@ def overview_page(pages: Pages, asked: OverviewQuery) -> View:
         sheet=sheet,
         sizes=collections.Counter(map(group_of, rows)),
         groups=[(group, list(some)) for group, some in itertools.groupby(sheet.rows, group_of)],
-        ab_results=list_runs(pages.source.index, Filter(kind="ab"), _AB_RESULTS).runs,
+        ab_results=pages.source.ab_results(),
     )
 
 

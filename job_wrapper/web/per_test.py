@@ -57,8 +57,7 @@ class _Kept(Generic[Value]):
 class PerTest(Generic[Value]):
     """The answers to the latest few questions, each made of one value for each test."""
 
-    def __init__(self, has_expired: Callable[[Value], bool] = lambda _: False) -> None:
-        self._has_expired = has_expired
+    def __init__(self) -> None:
         self._questions: OrderedDict[Hashable, _Kept[Value]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -68,6 +67,7 @@ class PerTest(Generic[Value]):
         revisions: Mapping[str, Hashable],
         work: Callable[[str], Value],
         seconds: float,
+        has_expired: Callable[[Value], bool] = lambda _: False,
     ) -> dict[str, Value]:
         """The values that are up to date after that long. A thread goes on with the rest."""
         with self._lock:
@@ -78,9 +78,7 @@ class PerTest(Generic[Value]):
 
         def is_current(name: str) -> bool:
             held = kept.values.get(name)
-            return (
-                held is not None and held[0] == revisions[name] and not self._has_expired(held[1])
-            )
+            return held is not None and held[0] == revisions[name] and not has_expired(held[1])
 
         def update(name: str) -> None:
             if not is_current(name):

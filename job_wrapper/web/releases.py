@@ -19,7 +19,7 @@ from job_wrapper.suite import Test, load_suite, select
 from job_wrapper.suite.schema.test import DEFAULT_SUITE, first_by_name
 from job_wrapper.web.per_test import TO_THE_END, PerTest
 from job_wrapper.web.source import DataSource
-from job_wrapper.web.versions import Branch, Versions
+from job_wrapper.web.versions import Branch, Versions, ref_of
 
 # A test is stale once it has missed about two of its scheduled builds, or a month of them.
 _FRESH_DAYS = {"multi": 2, "nightly": 2, "nightly-3x": 5, "weekly": 15, "monthly": 35}
@@ -45,10 +45,8 @@ class Row:
         if answer:
             words = [answer.condition, *["waived"] * bool(answer.waiver)]
             words += ["flaky"] * bool(answer.flaky) + ["unstable"] * (not answer.stable)
-            if answer.condition in ("failed", "missing") and state in (
-                "consistently_failing",
-                "jailed",
-            ):
+            has_kept_failing = state in ("consistently_failing", "jailed")
+            if has_kept_failing and answer.condition in ("failed", "missing"):
                 words.append(state)
         else:
             verdicts = sorted({str(each.verdict) for each in recent.regressions}) if recent else []
@@ -74,7 +72,7 @@ class Release:
 
     @property
     def ref(self) -> str:
-        return (self.version.commit or self.version.ref) if self.version else ""
+        return ref_of(self.version) if self.version else ""
 
     def regroup(self, tests: Sequence[Standing]) -> list[Standing]:
         """Make `blocking` agree with the answer. A test that has yet to run at this version keeps
@@ -96,7 +94,7 @@ class Releases:
         self._source, self._index = source, source.index
         self.versions = Versions(source.index, source.suite.files[0] if source.suite else None)
         self.versions.refresh()
-        self._rows: PerTest[tuple[Version, Row]] = PerTest(self._has_expired)
+        self._rows: PerTest[Row] = PerTest()
         self._milestones: PerTest[None] = PerTest()
         self._suites: dict[tuple[bytes, ...], dict[str, Required]] = {}
 
@@ -126,23 +124,24 @@ class Releases:
         except (Refusal, OSError) as error:
             cause = f"The suite cannot be read at this commit: {error}"
             return replace(release, answer=Answer(question, "incomplete", [], cause))
-        names = [name for name in required if only in (None, name)]
         known = revisions_of_tests(self._index)
         revisions = {
-            name: [known.get(name), *map(known.get, each.stage_names(name) if each else ())]
-            for name, each in ((name, required[name]) for name in names)
+            name: (known.get(name), *map(known.get, each.stage_names(name) if each else ()))
+            for name, each in required.items()
+            if only in (None, name)
         }
         # The name matters as well as the commit, since runs may have a tag's name as their label.
         asked = branch, version.ref, version.commit, len(version.ancestors)
         found = self._rows.get(
             (*asked, release.is_in_clone, suite),
-            {name: tuple(each) for name, each in revisions.items()},
-            lambda name: (version, self._row(name, required[name], question, branch)),
+            revisions,
+            lambda name: self._row(name, required[name], question, branch),
             TO_THE_END if only else seconds,
+            partial(self._has_expired, version),
         )
-        rows = [found[name][1] for name in names if name in found]
+        rows = [found[name] for name in revisions if name in found]
         release = replace(release, rows=rows, expected=frozenset(required))
-        if only or len(rows) < len(names):
+        if only or len(rows) < len(revisions):
             return release
         answer = decide(question, [row.answer for row in rows if row.answer])
         if answer.readiness == "ready" and (doubt := self._doubt(release)):
@@ -194,9 +193,9 @@ class Releases:
         answer = answer_test(index, name, required, question, branch.line, only_shared=is_shared)
         return Row(name, answer.team, answer, recent, required.test.frequency)
 
-    def _has_expired(self, kept: tuple[Version, Row]) -> bool:
+    def _has_expired(self, version: Version, row: Row) -> bool:
         """A waiver runs out, and an ancestor's result grows too old, with no change on record."""
-        version, answer, now = kept[0], kept[1].answer, time.time()
+        answer, now = row.answer, time.time()
         if answer and answer.waiver and answer.waiver.until <= timestamp(now):
             return True
         if not (answer and answer.run and self._source.max_age) or version.holds(answer.run):

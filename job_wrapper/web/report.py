@@ -10,7 +10,7 @@ from functools import partial
 from markupsafe import Markup
 
 from job_wrapper.analysis.runs import Run
-from job_wrapper.history import Filter, find_run, last_good_before, list_runs
+from job_wrapper.history import find_run, last_good_before
 from job_wrapper.record.summary import timestamp
 from job_wrapper.web.compare_page import CompareQuery, compare_page
 from job_wrapper.web.fetching import Fetch
@@ -144,7 +144,7 @@ def _by_urgency(pages: Pages, rows: Sequence[Row]) -> Iterator[tuple[str, Callab
         notable = (test.last_failure, *test.regressions[:1], test.latest, test.failing_since)
         yield from runs(each.run_id for each in notable if each)
     yield pages.to_compare(), partial(compare_page, pages, CompareQuery())
-    yield from runs(run.run_id for run in list_runs(pages.source.index, Filter(kind="ab"), 5).runs)
+    yield from runs(run.run_id for run in pages.source.ab_results())
     for place in range(_RUNS_A_TEST):
         yield from runs(run_id for row in rows for run_id in _newest_runs(row)[place : place + 1])
 

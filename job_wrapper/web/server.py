@@ -30,6 +30,7 @@ _HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "Cache-Control": "private, no-cache",
 }
+# This finds the host in `host`, `host:port` or `[address]:port`.
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::[0-9]{1,5})?", re.ASCII)
 _LARGEST_BODY = 16_384
 
@@ -85,12 +86,6 @@ class Listener:
                 actions.close()
 
 
-def host_name(authority: str) -> str | None:
-    """Return the host in `host`, `host:port` or `[address]:port`."""
-    match = _AUTHORITY.fullmatch(authority.lower())
-    return (match[1] or match[2]) if match else None
-
-
 class Guards:
     """Refuses requests that another site may have forged, and adds our security headers."""
 
@@ -127,7 +122,8 @@ class Guards:
     def _is_ours(self, authority: str) -> bool:
         """A stranger's page can reach us under its own name, by pointing that name at our address.
         It cannot do that with a bare address."""
-        name = host_name(authority) or ""
+        match = _AUTHORITY.fullmatch(authority.lower())
+        name = (match[1] or match[2]) if match else ""
         try:
             return ipaddress.ip_address(name).is_loopback or self._is_beyond_loopback
         except ValueError:

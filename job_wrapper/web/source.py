@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from job_wrapper.analysis.runs import Run
-from job_wrapper.history import Index, count_runs
+from job_wrapper.history import Filter, Index, count_runs, list_runs
 from job_wrapper.history.release import Standing, list_standings
 from job_wrapper.history.store_index import StoreIndex
 from job_wrapper.record.folder import RunFolder
@@ -107,6 +107,9 @@ class DataSource:
                 self.of_bucket,
                 lambda took: max(bucket_seconds - took, took / 4),
             )
+
+    def ab_results(self, test: str | None = None, most: int = 5) -> list[Run]:
+        return list_runs(self.index, Filter(test, kind="ab"), most).runs
 
     def folder_of(self, run: Run) -> RunFolder:
         folder = self.index.folder(run.run_id)

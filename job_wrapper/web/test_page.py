@@ -21,7 +21,6 @@ from job_wrapper.web.releases import Release, Row
 RANGES = (20, 50, 100, 200, 1000)
 # Each point is judged anew, so a range longer than the default one gets fewer charts a page.
 _POINTS_A_PAGE = 600
-_AB_RESULTS = 5
 
 
 class Detail(NamedTuple):
@@ -87,7 +86,7 @@ def page_of_test(pages: Pages, asked: TestQuery, release: Release, detail: Detai
     row = next((each for each in release.rows if each.name == name), None)
     recent = row.recent if row else find_test(index, name, line)
     # A test may have run only on another branch, or only for `ab`.
-    ab_results = list_runs(index, Filter(name, kind="ab"), _AB_RESULTS).runs
+    ab_results = pages.source.ab_results(name)
     elsewhere = [] if recent else list_runs(index, Filter(name), 1).runs
     suite = pages.source.suite
     is_in_suite = suite and any(test.name == name for test in suite.tests)

@@ -30,6 +30,11 @@ class Branch:
         return self.name.removeprefix("refs/") if self.name else "the default branch"
 
 
+def ref_of(version: Version) -> str:
+    """The name by which a link or a list refers to it."""
+    return version.commit or version.ref
+
+
 class Versions:
     def __init__(self, index: Index, suite_file: Path | None) -> None:
         self._index, self.repository = index, None
@@ -97,7 +102,7 @@ class Versions:
 
     def previous(self, version: Version) -> str | None:
         """The version to compare with: the nearest tag before it, or else the one tested before."""
-        older = [each.ref for each in self._older(version.commit or version.ref)]
+        older = [each.ref for each in self._older(ref_of(version))]
         if version.ancestors:
             tested = {each.commit for each in self._tested}
             older = [commit for commit in version.ancestors if commit in tested]
@@ -116,7 +121,7 @@ class Versions:
         others = {
             ref: self.title(ref, not version.commit)
             for version in chosen
-            if version and (ref := version.commit or version.ref) not in captions
+            if version and (ref := ref_of(version)) not in captions
         }
         return others | captions
 

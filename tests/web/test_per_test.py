@@ -6,10 +6,14 @@ from support.machine import wait_for
 
 def test_only_what_has_changed_or_expired_is_worked_out_again():
     done, expired = [], set()
-    kept = PerTest(expired.__contains__)
+    kept = PerTest()
+
+    def work(name):
+        done.append(name)
+        return name
 
     def ask(**revisions):
-        return kept.get("q", revisions, lambda name: done.append(name) or name, TO_THE_END)
+        return kept.get("q", revisions, work, TO_THE_END, expired.__contains__)
 
     ask(a=1, b=1, c=1)
     expired.add("c")
