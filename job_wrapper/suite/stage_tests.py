@@ -130,7 +130,7 @@ def _timeout(test: Test, stage: Stage) -> float:
 
 
 def _metrics(test: Test, stage: Stage) -> dict[str, MetricSettings] | None:
-    """By their names in the whole test. The stage's own settings win, one by one."""
+    """Metrics go by their names in the whole test. The stage's own settings win, one by one."""
     declared = dict(test.metrics or {})
     for name, own in (stage.metrics or {}).items():
         shared = declared.pop(whole_name := f"{stage.name}.{name}", own)

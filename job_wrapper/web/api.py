@@ -96,7 +96,7 @@ class Refused:
 
 
 def as_json(value: Any, status: int = 200) -> Response:
-    """As ASCII, because a record's text need not be valid Unicode."""
+    """The answer is ASCII, because a record's text need not be valid Unicode."""
     return Response(json.dumps(value, default=fields_of), status, media_type="application/json")
 
 

@@ -51,7 +51,7 @@ class Mark(NamedTuple):
 
 @dataclass(frozen=True)
 class TrendChart:
-    """One metric. Its shapes are SVG paths."""
+    """The chart of one metric. Its shapes are SVG paths."""
 
     line: str
     baseline: str
@@ -165,7 +165,7 @@ def sparkline(values: Sequence[float | None]) -> str:
 
 
 def bar_length(before: float | None, after: float | None, better: Direction | None) -> float:
-    """From -50 for four times better to 50 for four times worse."""
+    """The length runs from -50 for four times better to 50 for four times worse."""
     worse = after is not None and times_worse(before, after, better)
     return round(max(-1, min(math.log(worse, 4), 1)) * 50, 1) if worse else 0
 
@@ -264,7 +264,7 @@ def _trend_axis(
 
 
 def _noise_band(finding: Finding) -> tuple[float, float] | None:
-    """From the limit that the run was held to, to as far on the other side of its baseline."""
+    """The band reaches from the run's limit to as far on the other side of its baseline."""
     if (level := finding.baseline) is None or (limit := finding.limit) is None:
         return None
     other = level * (level / limit) if level > 0 and limit > 0 else 2 * level - limit
@@ -360,6 +360,6 @@ class RatioAxis:
         return 1 + (self.threshold if ratio.threshold is None else ratio.threshold)
 
     def x(self, ratio: float) -> float:
-        """In percent of the width. What lies beyond an edge is put on it."""
+        """Place a ratio, in percent of the width. What lies beyond an edge is put on it."""
         share = math.log(ratio) / self.reach if ratio > 0 else -1
         return round(50 + 50 * max(-1, min(1, share)), 2)

@@ -88,7 +88,7 @@ def compare_page(pages: Pages, asked: CompareQuery) -> View:
 
 
 def outcome_of(each: TestComparison) -> str:
-    """One of OUTCOMES."""
+    """Return one of OUTCOMES."""
     if not (each.before and each.after):
         return "not recorded"
     if (each.after.failed and not each.before.failed) or any(c.is_worse for c in each.changes):

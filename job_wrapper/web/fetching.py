@@ -23,7 +23,7 @@ from job_wrapper.store.remote import Files, Parts, RunStore, keep, merge
 from job_wrapper.store.run_files import RunFile
 from uploaders import Courier
 
-FOR_A_PAGE = Parts.RECORD | Parts.TELEMETRY | Parts.LOG
+PAGE_PARTS = Parts.RECORD | Parts.TELEMETRY | Parts.LOG
 SILENCE_SECONDS = 30  # A transfer goes on for as long as the bucket answers.
 _AT_ONCE = 4
 _REMEMBERED = 500
@@ -88,7 +88,7 @@ class Fetcher:
             return run_files.open_stored(store, name, self._index.state)
 
     def copy_records(self, runs: Sequence[Run], seconds: float) -> None:
-        """Give a folder here to those that are in the bucket only, all at once."""
+        """Give a folder here to the runs that are in the bucket only, all at once."""
         end = time.monotonic() + seconds
         with (
             contextlib.suppress(Refusal, OSError),  # Each run's own page will say why.
@@ -120,7 +120,7 @@ class Fetcher:
 
     def _bring_with_relatives(self, run: Run, parts: Parts, fetch: Fetch) -> None:
         self._bring(run, parts, fetch)
-        if parts == FOR_A_PAGE:
+        if parts == PAGE_PARTS:
             for other, wanted in self._relatives(run):
                 folder = self._index.folder(other.run_id)
                 lacks_log = Parts.LOG in wanted and not folder.log_path.exists()
@@ -134,7 +134,7 @@ class Fetcher:
         folder = self._index.folder(run.run_id)
         record = RunRecord(folder if folder.is_run else self.copy_so_far(run) or folder)
         wanted = {
-            stage.run_id: FOR_A_PAGE if stage is record.failed_stage else FOR_A_PAGE & ~Parts.LOG
+            stage.run_id: PAGE_PARTS if stage is record.failed_stage else PAGE_PARTS & ~Parts.LOG
             for stage in record.stages[:_MOST_STAGES]
         }
         wanted[record.context.parent or record.context.triggered_by] = Parts.RECORD

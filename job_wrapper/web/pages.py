@@ -73,7 +73,7 @@ class Sheet(Generic[Item]):
 
 
 class Pages:
-    """As the server shows them. The report has other links, and sizes of its own."""
+    """The links and sizes of the server's pages. The report has its own."""
 
     is_live = True
     patience = FOR_A_PAGE

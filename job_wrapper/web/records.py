@@ -80,7 +80,7 @@ def record_of(
 
 
 def whole_run(source: DataSource, run_id: str) -> Run:
-    """With its log and samples on this machine. It waits for the bucket, so no page calls it."""
+    """Find the run and fetch its log and samples. This waits, so no page calls it."""
     run = known_run(source.index, run_id)
     if (fetch := source.fetch(run)) and not source.index.folder(run_id).log_path.exists():
         wait_for(fetch)
@@ -123,7 +123,7 @@ def comparison_of(
 def list_files(
     source: DataSource, run: Run, fetch: Fetch | None, search: str, limit: int
 ) -> FileList:
-    """Those whose name holds `search`. Until the bucket has answered, those that are here."""
+    """List the files whose name holds `search`. Until the bucket answers, only those here count."""
     known = fetch.files if fetch and fetch.files else local_files(source.index.folder(run.run_id))
     wanted = (each for each in known if search.lower() in each.name.lower())
     found = list(itertools.islice(wanted, limit + 1))

@@ -109,7 +109,7 @@ class Releases:
     def release(
         self, branch_name: str, ref: str, seconds: float, only: str | None = None
     ) -> Release:
-        """With `only`, it has that test's row and no answer. Raises Problem for an unknown name."""
+        """With `only`, the release has just that test's row. An unknown name raises Problem."""
         branch = self.versions.branch(branch_name)
         version = self.versions.named(ref) if ref else self.versions.newest(branch)
         question = Question(version or Version("", None), time.time(), branch.name)

@@ -109,7 +109,7 @@ def build_report(source: DataSource, largest: int = LARGEST) -> bytes:
 def _pages_of_tests(
     pages: Pages, release: Release, rows: Sequence[Row], room: float
 ) -> Iterator[tuple[str, View]]:
-    """Each has as much detail as fits in its share of the room that is left."""
+    """Each page has as much detail as fits in its share of the room that is left."""
     weights = [1 if group_of(row) in ("passed", "uncounted") else _URGENT_WEIGHT for row in rows]
     level = 0
     for at, row in enumerate(rows):
@@ -126,7 +126,7 @@ def _pages_of_tests(
 
 
 def _fetch_records(source: DataSource, rows: Sequence[Row]) -> None:
-    """All at once, since a page that fetches its own run takes a second."""
+    """The records come all at once, since a page that fetches its own run takes a second."""
     if source.fetcher:
         shown = [run_id for row in rows for run_id in _newest_runs(row)]
         runs = [run for run_id in shown if (run := find_run(source.index, run_id))]
@@ -154,7 +154,7 @@ def _newest_runs(row: Row) -> list[str]:
 
 
 def _size(view: View) -> int:
-    """With the element that holds it."""
+    """The size includes the element that holds the view."""
     return len(view.html.encode()) + 100
 
 

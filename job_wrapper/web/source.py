@@ -15,7 +15,7 @@ from job_wrapper.record.text import printable
 from job_wrapper.store.remote import Parts, RunStore
 from job_wrapper.suite import Suite
 from job_wrapper.units import format_duration
-from job_wrapper.web.fetching import FOR_A_PAGE, Fetch, Fetcher
+from job_wrapper.web.fetching import PAGE_PARTS, Fetch, Fetcher
 
 _FOLDER_SECONDS = 1
 _FOLDER_PATIENCE_SECONDS = 120
@@ -95,7 +95,7 @@ class DataSource:
         return [*map(printable, faults)]
 
     def follow(self, bucket_seconds: float) -> None:
-        """Each in its own thread, so that a slow bucket does not hide this machine's runs."""
+        """Read the folder and the bucket in two threads, so that a slow bucket hides no run."""
         self._is_served = True
         self.of_folder = Freshness(time.time(), patience=_FOLDER_PATIENCE_SECONDS)
         _repeat(self.read_folder, self.of_folder, _pause_after_folder)
@@ -115,8 +115,8 @@ class DataSource:
         folder = self.index.folder(run.run_id)
         return (not folder.is_run and self.fetcher and self.fetcher.copy_so_far(run)) or folder
 
-    def fetch(self, run: Run, parts: Parts = FOR_A_PAGE) -> Fetch | None:
-        """None if the run is not from the bucket. A server does not wait here; the report does."""
+    def fetch(self, run: Run, parts: Parts = PAGE_PARTS) -> Fetch | None:
+        """Ask for the run if it is from the bucket. A server does not wait; the report does."""
         if not (self.fetcher and self.fetcher.has(run)):
             return None
         fetch = self.fetcher.ask(run, parts)

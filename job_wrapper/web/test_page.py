@@ -131,7 +131,7 @@ def page_of_test(pages: Pages, asked: TestQuery, release: Release, detail: Detai
 
 
 def _metric_rows(trend: Trend) -> list[MetricRow]:
-    """Worst first. A metric has a row if any build of the range has it, or if a step is open."""
+    """A metric has a row if a build of the range has it or a step is open. The worst are first."""
     steps = {step.metric: step for step in reversed(trend.open_steps)}
     known = {key: (step.unit, step.better) for key, step in steps.items()}
     known |= {key: (n.unit, n.better) for numbers in trend.numbers for key, n in numbers.items()}

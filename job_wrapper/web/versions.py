@@ -141,7 +141,7 @@ class Versions:
         return None
 
     def _older(self, ref: str) -> list[TestedVersion]:
-        """Those that were first run before it, on its own branch or on the default one."""
+        """The versions that were first run before `ref`, on its own branch or the default one."""
         places = [at for at, each in enumerate(self._tested) if ref in (each.label, each.commit)]
         lines = {DEFAULT_LINE, *(self._tested[at].line for at in places)}
         start = max(places, default=len(self._tested)) + 1
