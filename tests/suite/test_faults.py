@@ -125,8 +125,9 @@ def test_what_ray_lets_pass_loads_unless_strict(write):
     assert [test.script for test in suite.tests] == ["last", "x"]
     assert [fault.line for fault in suite.tolerated] == [1, 2, 3]
     assert "app_config" in suite.warnings[0].message
-    with pytest.raises(SuiteError, match="3 faults"):
+    with pytest.raises(SuiteError, match="3 faults") as refused:
         load_suite([path], strict=True)
+    assert refused.value.faults == suite.tolerated
 
 
 def doubling(first, step, times):

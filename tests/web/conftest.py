@@ -6,6 +6,7 @@ import time
 
 import httpx
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from selenium import webdriver
 from selenium.common import WebDriverException
 from selenium.webdriver.common.by import By
@@ -46,6 +47,11 @@ class Server(httpx.Client):
         response = self.get(path, params=query)
         assert response.status_code == 200, response.text
         return response.json()
+
+    def gauge(self, name, **labels):
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        (family,) = (each for each in families if each.name == f"job_wrapper_{name}")
+        return next(sample.value for sample in family.samples if sample.labels == labels)
 
     def act(self, action, **request):
         headers = {"Authorization": f"Bearer {self.token}"}
@@ -217,7 +223,7 @@ class Browser:
         script += ".filter(each => each.checkVisibility()).map(each => each.innerText.trim())"
         return self.run(script, selector)
 
-    def wait_for(self, selector, text):
+    def wait_for(self, selector, text=""):
         self._retry(lambda: any(text in each for each in self.texts(selector)))
 
     def click(self, selector, text=""):

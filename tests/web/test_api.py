@@ -116,6 +116,10 @@ def test_answers_have_the_shapes_that_openapi_gives(site, history):
         ("/api/runs/%00%ff/log", 404, "no run"),
         ("/api/series?name=absent", 404, "no test named 'absent'"),
         ("/?page=x", 422, "Page: "),
+        pytest.param(f"/compare?before={'x' * 201}", 422, "Before: ", id="before"),
+        ("/runs/any?at=0", 422, "At: "),
+        ("/test", 422, "Name: "),
+        ("/test?name=slower&last=1001", 422, "Last: "),
         ("/test?name=absent", 404, "No test named"),
     ],
 )

@@ -97,7 +97,7 @@ def test_one_refused_read_withholds_ready(shell, serve, bucket, stored_run):
     (shell.dir / "release_tests.yaml").write_text("- {name: reads, run: {script: 'true'}}")
     stored_run("reads")
     server = serve(bucket.uri, "--interval", "2", env=bucket.env)
-    server.wait_for_page("/api/release?ref=c0", '"answer": "ready"')
+    wait_for(lambda: server.get("/api/release?ref=c0").json().get("answer") == "ready")
 
     bucket.fault = 403
 

@@ -203,11 +203,11 @@ def test_so_it_is_for_a_chosen_branch_and_version(browser, url, project, night, 
 def test_after_back_the_list_names_the_version_that_is_shown(browser, url, project):
     browser.open(url)
     choose(browser, "ref", project.commits[TAGGED])
-    browser.wait_for("h1", "Ready")
+    browser.wait_for("[data-answer=ready]")
 
     browser.driver.back()
 
-    browser.wait_for("h1", "Blocked")
+    browser.wait_for("[data-answer=blocked]")
     wait_for(lambda: browser.run("return document.querySelector('[name=ref]').value") == "")
 
 

@@ -16,6 +16,7 @@ def test_it_follows_the_state_folder_from_empty_on(shell, serve):
 
     assert server.wait_for_run("reads", "passed")["run_id"] == run_id
     server.wait_for_page("/", 'data-key="reads"')
+    assert server.get(f"/api/runs/{run_id}/comparison").status_code == 404
     assert "nothing to compare" in server.get(f"/runs/{run_id}").text
 
 
@@ -40,7 +41,7 @@ def test_a_bucket_that_cannot_be_read_is_said_so(serve, s3):
 
     wait_for(lambda: server.read("/healthz")["status"] == "degraded")
     assert "Runs may be missing" in server.get("/").text
-    assert 'job_wrapper_read_faults{source="bucket"} 1.0' in server.get("/metrics").text
+    assert server.gauge("read_faults", source="bucket") == 1
 
 
 def test_a_record_of_any_shape_still_has_its_pages(shell, serve, write_run):
