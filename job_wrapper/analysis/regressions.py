@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from job_wrapper.analysis.runs import Number, Numbers, Run
-from job_wrapper.analysis.steps import Judgement, Step, Tracker, Verdict
+from job_wrapper.analysis.steps import Judgement, MetricVerdict, Step, Tracker
 from job_wrapper.record.metric_units import Direction, format_value
 from job_wrapper.record.verdict import Violation
 from job_wrapper.units import finite
@@ -47,7 +47,7 @@ class Finding:
     better: Direction | None
     unit: str | None = None
     environment: str = ""
-    verdict: Verdict | None = None  # None where the metric is not judged
+    verdict: MetricVerdict | None = None  # None where the metric is not judged
     baseline: float | None = None  # for a step, the level before
     limit: float | None = None  # anything worse is flagged
     earlier_runs: int = 0  # that it was judged on

@@ -1,7 +1,8 @@
 """The regression rule: opening, confirming and closing the steps of one metric, run by run.
 
-A step shows as a jump or a stretch, which evidence.py weighs, or as creep: a level that has moved
-too slowly for either. Every comparable run that got to its end counts, even if it broke a limit.
+A step shows as a jump or a stretch, which changepoints.py weighs, or as creep: a level that has
+moved too slowly for either. Every comparable run that got to its end counts, even if it broke a
+limit.
 
 The noise, sigma, comes from how far the worse half of the last 45 runs lay from their levels, since
 lucky runs say nothing about how slow a run can be by chance. Outliers are clipped, and sigma is at
@@ -26,14 +27,14 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, Literal, NamedTuple
 
-from job_wrapper.analysis.evidence import (
+from job_wrapper.analysis.changepoints import (
     RECENT_RUNS,
     SIGMAS_IF_CLEAR,
     SIGMAS_IN_ANY_CASE,
     SMALLEST_CLEAR_JUMP,
     SMALLEST_JUMP,
     SMALLEST_STEP,
-    Standing,
+    Decided,
     Stretch,
     jump_limit,
     runs_at_unjudged_level,
@@ -50,7 +51,7 @@ from job_wrapper.analysis.levels import (
 )
 from job_wrapper.record.metric_units import Direction
 
-Verdict = Literal["too_few_runs", "ok", "suspect", "regressed", "improved"]
+MetricVerdict = Literal["too_few_runs", "ok", "suspect", "regressed", "improved"]
 
 # Stored states of another version are not used. Raise this with any change to the rule or to what a
 # state holds, or a resumed series would differ from a replayed one.
@@ -84,7 +85,7 @@ class Step(NamedTuple):
 class Judgement(NamedTuple):
     """What one run shows. With several open steps, all but `now` describe the oldest."""
 
-    verdict: Verdict
+    verdict: MetricVerdict
     before: float | None = None
     now: float | None = None
     limit: float | None = None
@@ -200,8 +201,8 @@ class Tracker:
         if self._steps and window.threshold:
             self._drop_steps_under_threshold(level)
 
-        standing = Standing(bool(self._steps), self._suspect_runs, self._undecided_runs)
-        worse, better = stretches(window, level, noise, standing)
+        decided = Decided(bool(self._steps), self._suspect_runs, self._undecided_runs)
+        worse, better = stretches(window, level, noise, decided)
         if self._confirm(worse, noise) or self._confirm_creep(level, noise):
             worse = better = None
             level = window.level(end)
@@ -219,7 +220,7 @@ class Tracker:
             self._close_steps_that_faded(level)
             if self._steps:
                 return _flagged(self._steps, window.value(window.level(end + 1)))
-        verdict: Verdict = "ok" if end >= FEWEST_RUNS else "too_few_runs"
+        verdict: MetricVerdict = "ok" if end >= FEWEST_RUNS else "too_few_runs"
         return Judgement(verdict, window.value(level), value, limit)
 
     def _confirm(self, worse: Stretch | None, noise: Noise) -> bool:
@@ -389,5 +390,5 @@ class Tracker:
 
 def _flagged(steps: list[Step], now: float) -> Judgement:
     before, _, limit, first_run, previous_run, confirmed = steps[0]
-    verdict: Verdict = "regressed" if confirmed else "suspect"
+    verdict: MetricVerdict = "regressed" if confirmed else "suspect"
     return Judgement(verdict, before, now, limit, first_run, previous_run, tuple(steps))

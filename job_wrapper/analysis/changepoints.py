@@ -47,7 +47,7 @@ class Stretch(NamedTuple):
     evidence: float
 
 
-class Standing(NamedTuple):
+class Decided(NamedTuple):
     """What was decided before the newest run."""
 
     has_steps: bool
@@ -93,7 +93,7 @@ def jump_limit(
 
 
 def stretches(
-    window: Window, level: float, noise: Noise, standing: Standing
+    window: Window, level: float, noise: Noise, decided: Decided
 ) -> tuple[Stretch | None, Stretch | None]:
     """The likeliest stretch of worse runs, and that of better ones."""
     # A long stretch has already pulled the level towards itself, so older runs are asked too.
@@ -101,13 +101,13 @@ def stretches(
     older = window.level(max(start + 1 + (end - start) // 4, end - LONGEST_STRETCH))
     gap = max(window.least(SMALLEST_STEP, level), noise.sigma) / 2
     return (
-        _likeliest(window, standing, _WORSE, min(level, older) + gap, 2),
+        _likeliest(window, decided, _WORSE, min(level, older) + gap, 2),
         _likeliest(
             window,
-            standing,
+            decided,
             _BETTER,
             max(level, older) - gap,
-            1 if standing.has_steps else RUNS_TO_IMPROVE,
+            1 if decided.has_steps else RUNS_TO_IMPROVE,
         ),
     )
 
@@ -132,21 +132,21 @@ def runs_at_unjudged_level(window: Window) -> int:
 
 
 def _likeliest(
-    window: Window, standing: Standing, side: int, edge: float, fewest_runs: int
+    window: Window, decided: Decided, side: int, edge: float, fewest_runs: int
 ) -> Stretch | None:
     """Only stretches that are mostly beyond `edge` are weighed, which spares a calm series."""
     if side * (window.costs[-1] - edge) <= 0:
         return None
     first = max(len(window.earlier_levels) + 1, window.fewest_earlier_runs())
     best, most, lead = None, -math.inf, 0
-    for runs in range(1, min(standing.undecided_runs, len(window.costs) - first) + 1):
+    for runs in range(1, min(decided.undecided_runs, len(window.costs) - first) + 1):
         is_beyond = side * (window.costs[-runs] - edge) > 0
         lead += 1 if is_beyond else -1
         if lead < 0:
             break
         if is_beyond and runs >= fewest_runs and (stretch := _weigh(window, side, runs)):
             # A near tie does not move the blame from the run that already has it.
-            score = stretch.evidence + _EVIDENCE_TO_MOVE_BLAME * (runs == standing.suspect_runs + 1)
+            score = stretch.evidence + _EVIDENCE_TO_MOVE_BLAME * (runs == decided.suspect_runs + 1)
             if score > most:
                 best, most = stretch, score
     return best
