@@ -75,7 +75,7 @@ def comparable_pair(olds: Sequence[Result], news: Sequence[Result]) -> tuple[Res
 def changes_beyond_noise(
     old: Result, new: Result, history: Sequence[Result], numbers_of: Callable[[Result], Numbers]
 ) -> list[MetricChange]:
-    """The largest first. The runs that led up to the later one show how noisy each metric is."""
+    """The largest change comes first. The runs up to the later one show each metric's noise."""
     earlier = (
         each
         for each in history

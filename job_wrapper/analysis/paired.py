@@ -30,7 +30,7 @@ _ORDER = ("worse", "unsure", "better", "same")
 
 
 def difference(base: float, head: float) -> float:
-    """It is positive if `head` is the greater."""
+    """The logarithm of the ratio, which is positive if `head` is the greater."""
     if base == head:
         return 0.0
     if max(base, head) < 0:

@@ -174,7 +174,7 @@ class Baseline:
         self._tracks = {metric: _resumed(*each) for metric, each in (state or {}).items()}
 
     def state(self) -> dict[str, Any]:
-        """Plain JSON."""
+        """All that the builds so far have shown, as plain JSON for a checkpoint."""
         return {
             metric: [
                 each.number,
@@ -216,7 +216,7 @@ class Baseline:
         return self._tracks[metric].number.value if metric in self._tracks else None
 
     def finding(self, metric: str, number: Number) -> Finding:
-        """On one metric of the newest build. Of several open steps, it describes the oldest."""
+        """The finding on a metric of the newest build. It describes the oldest open step."""
         point, track = self.points[-1], self._tracks.get(metric)
         found = Finding(
             self.test,
@@ -239,12 +239,12 @@ class Baseline:
         return found
 
     def findings(self, numbers: Numbers) -> list[Finding]:
-        """On each judged metric of the newest build: the flagged ones first, worst first."""
+        """A finding on each judged metric of the newest build: the flagged first, worst first."""
         found = (self.finding(metric, n) for metric, n in numbers.items() if n.is_judged)
         return sorted(found, key=Finding.rank)
 
     def open_steps(self) -> list[Finding]:
-        """Also those of a metric that is no longer reported: to drop it mends nothing."""
+        """A metric that is no longer reported keeps its steps: to drop it mends nothing."""
         found = []
         for metric, track in self._tracks.items():
             steps = track.judgement.steps if track.number.is_judged else ()

@@ -123,7 +123,7 @@ def decide(question: Question, tests: Sequence[TestAnswer]) -> Answer:
 def condition_of(
     failures: Sequence[Run], regressions: Sequence[Finding], acceptances: Sequence[Acceptance]
 ) -> Condition:
-    """For a test that has a result. A gate's failure ends when its regressions are accepted."""
+    """The test must have a result. A gate's failure ends when its regressions are accepted."""
     is_accepted = all(
         run.only_regressed and any(each.covers_run(run) for each in acceptances) for run in failures
     )

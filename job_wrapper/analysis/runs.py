@@ -205,7 +205,7 @@ def without_details(environment: str) -> str:
 
 
 def numbers_of(record: RunRecord, metrics: Iterable[Metric] | None = None) -> Numbers:
-    """Those that the run measured, or the given metrics of its stages."""
+    """The numbers that the run measured, or the given metrics of its stages."""
     durations = {DURATION, *(f"{stage.name}.seconds" for stage in record.stages)}
     return {
         each.name: Number(

@@ -32,7 +32,7 @@ class Result(NamedTuple):
 
 
 def results_among(runs: Sequence[Run]) -> list[Result]:
-    """Of one test's runs in one form. Both lists are newest first."""
+    """Group the runs of one test and form by build. Both lists are newest first."""
     builds: dict[str, list[Run]] = {}
     key, last = "", None
     for run in reversed(runs):
@@ -43,7 +43,7 @@ def results_among(runs: Sequence[Run]) -> list[Result]:
 
 
 def deciding(results: Sequence[Result]) -> list[Result]:
-    """Those that a state follows from. Faults of the platform, cancels and rebuilds say nothing."""
+    """The results that a state follows from. Platform faults, cancels and rebuilds say nothing."""
     kept: list[Result] = []
     oldest_first = results[::-1]
     is_late = rebuilds(each.run.git_commit for each in oldest_first)

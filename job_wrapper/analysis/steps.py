@@ -120,7 +120,7 @@ class Tracker:
 
     @property
     def confirmed_steps(self) -> tuple[Step, ...]:
-        """Oldest first. A good run may pass while one of these is still open."""
+        """The confirmed steps that are open, oldest first. A good run may pass despite one."""
         return tuple(self._steps)
 
     def state(self) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def find_traceback(lines: list[str]) -> str | None:
 
 
 def output_after(traceback: str, lines: list[str]) -> list[str]:
-    """What the workload printed after it, less Python's complaints while shutting down."""
+    """What the workload printed after the traceback, less Python's complaints at shutdown."""
     after, kept, index = _lines_after(traceback, lines), [], 0
     while index < len(after):
         if _AT_SHUTDOWN.match(after[index]):
@@ -68,7 +68,7 @@ def went_on_from(traceback: str, lines: list[str]) -> bool:
 
 
 def exception_at_the_end(folder: RunFolder) -> str | None:
-    """Such as `KeyError: 'row'`, unless the run may have got past it."""
+    """The log's last exception, such as `KeyError: 'row'`, unless the run may have got past it."""
     lines = log_lines(log_tail(folder, 64 << 10))
     traceback = find_traceback(lines) or ""
     raised = traceback.rpartition("\n")[2]

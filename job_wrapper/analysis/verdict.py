@@ -39,7 +39,7 @@ def evaluate(
     baseline: Baseline | None = None,
     circumstances: Circumstances | None = None,
 ) -> Verdict:
-    """It reads nothing but its arguments. A gated test cannot pass without a `baseline`."""
+    """Judge a run from the arguments alone. A gated test cannot pass without a `baseline`."""
     known = circumstances or Circumstances()
     verdict = Verdict.of_outcome(record.summary, test.run.long_running)
     if not verdict.passed:

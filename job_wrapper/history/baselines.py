@@ -26,7 +26,7 @@ class Survey:
 
 
 def baseline_of(index: Index, run: Run) -> Baseline:
-    """For a run that has just ended. All that is known counts, whatever the clocks say."""
+    """The baseline of a run that has just ended. All known runs count, whatever the clocks say."""
     with replaying(index) as replay:
         return replay.baseline_before(run)
 
@@ -45,7 +45,7 @@ def judge_run(index: Index, run: Run) -> list[Finding]:
 
 
 def survey(index: Index, names: Sequence[str], branch: str | None, label: str | None) -> Survey:
-    """Of those tests or else all, in each form and environment: now, or as of a label."""
+    """Survey those tests or else all, in each form and environment: now, or as of a label."""
     line, found = line_named(index, branch), Survey()
     with replaying(index) as replay:
         for name in names or names_of_tests(replay.database):
@@ -58,7 +58,7 @@ def survey(index: Index, names: Sequence[str], branch: str | None, label: str | 
 
 
 def open_steps(replay: Replay, name: str, line: str, until: str | None = None) -> list[Finding]:
-    """Those of the full form, on any hardware, worst first."""
+    """The open steps of the full form, on any hardware, worst first."""
     found = []
     for run in replay.newest_of_each_environment(Filter(name, line=line), until, smoke=False):
         found += replay.baseline_through(run, until).open_steps()

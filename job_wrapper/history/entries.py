@@ -111,7 +111,7 @@ def line_of(run: Run, summary: str, numbers: str) -> dict[str, Any]:
 
 
 def _in_brief(line: Summary, run: Run) -> str:
-    """Without what is usual, or is elsewhere in the entry."""
+    """The summary as JSON, without what is usual or is elsewhere in the entry."""
     kept: dict[str, Any] = {"run_id": line.run_id, "name": line.name}
     for key, value in vars(line).items():
         is_in_run = key in _IN_THE_RUN and value == getattr(run, _IN_THE_RUN[key])
@@ -121,7 +121,7 @@ def _in_brief(line: Summary, run: Run) -> str:
 
 
 def _without_summary(copy: RunFolder, folder: str, arrival: float, fault: Exception) -> RunRecord:
-    """Its agent died before the summary was sent, or that is damaged. Its verdict still counts."""
+    """The record of a run whose summary never came or is damaged. Its verdict still counts."""
     record = RunRecord(copy, Summary(folder, "", timestamp(arrival)))
     if not (record.context.test and record.context.test.name):
         raise fault
@@ -141,7 +141,7 @@ def _has_outlived_its_limit(record: RunRecord, last_sign: float) -> bool:
 
 
 def _late_verdict(record: RunRecord) -> Verdict | None:
-    """None if it takes more than the record to tell: history, secrets or reused stages."""
+    """The verdict that the record alone gives, or None if it takes history, secrets or stages."""
     if not record.verdict.passed:
         return record.verdict
     if not ((recorded := record.context.test) and recorded.is_whole) or record.stages:

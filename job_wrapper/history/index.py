@@ -44,7 +44,7 @@ class _Folder(NamedTuple):
 
 
 class Index:
-    """Holds no connection, so any thread may use it, and its file may be deleted at any time."""
+    """An index holds no connection, so any thread may use it, and its file may go at any time."""
 
     def __init__(self, state: Path | None = None) -> None:
         self.state = state or home()
@@ -67,7 +67,7 @@ class Index:
             return database.execute(statement, values).fetchall()
 
     def whole(self, fill_and_ask: Callable[[], Item]) -> Item:
-        """Do it again if the index turned out damaged, or was replaced, before it was done."""
+        """Call `fill_and_ask`, and again if the index was damaged or replaced meanwhile."""
         identity = "SELECT value FROM identity"
         for _ in range(3):
             with contextlib.suppress(Damaged):
@@ -122,7 +122,7 @@ class Index:
 
     @contextlib.contextmanager
     def remembering(self, record: RunRecord) -> Iterator[None]:
-        """Around the deletion of a run's folder, so that states and baselines do not lose it."""
+        """Keep the entry of a run whose folder is deleted meanwhile, for states and baselines."""
         entry = _folder(record, None, Delivery.load(record.folder, record.summary).run_uri).entry
         came = record.provenance
         if not entry or entry.run.kind != "test" or (came and not came.is_whole_record):
@@ -220,7 +220,7 @@ def put_entries(database: sqlite3.Connection, entries: Sequence[Entry], source: 
 def complete_entries(
     database: sqlite3.Connection, run_ids: Iterable[str], place: str
 ) -> list[Entry]:
-    """Those of the runs that are known to be whole in that folder of a store."""
+    """The entries of those runs that are known to be whole in that folder of a store."""
     columns = f"progress, measurements, summary, {RUN_COLUMNS}"
     rows = rows_of(database, columns, "runs JOIN details USING (run_id)", run_ids)
     entries = (Entry(run_from(row[3:]), *row[:3]) for row in rows if row[0] == Progress.COMPLETE)

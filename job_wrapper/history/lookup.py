@@ -81,7 +81,7 @@ def other_branches(index: Index, name: str | None = None) -> str:
 
 
 def _named_run(index: Index, test: Overview, reference: str) -> Run | None:
-    """It may be in the store only."""
+    """The index is asked first, because the run may be in the store only."""
     found = find_runs_starting_with(index, test.name, reference)
     run = found[0] if len(found) == 1 else find_run(index, find_local(reference).run_id)
     if not run or run.name != test.name:

@@ -52,7 +52,7 @@ def add_note(index: Index, test: str, kind: str, content: Note, upload: str | No
 
 
 def notes_of(index: Index, test: str, kind: str) -> list[Note]:
-    """Oldest first."""
+    """The test's notes of that kind, oldest first."""
     paths = [*_folder(index, test).glob(f"{kind}-*.json")]
     if kind == ACCEPTANCE:
         paths += (index.state / RESETS / path_segment(test)).glob("*.json")

@@ -49,7 +49,7 @@ class Overview:
 
 
 def list_tests(index: Index, branch: str | None = None) -> list[Overview]:
-    """By name. The first call after a refresh does the work for the tests that changed."""
+    """The tests by name. The first call after a refresh works out those that changed."""
     with index.reading() as database:
         names = names_of_tests(database)
     return _overviews(index, names, line_named(index, branch))

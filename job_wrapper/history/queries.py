@@ -38,7 +38,7 @@ INTERNAL_COLUMNS = (
 
 @dataclass(frozen=True)
 class Filter:
-    """None lets everything through."""
+    """Which runs are wanted. A field that is None lets every run through."""
 
     name: str | None = None
     status: str | None = None
@@ -165,7 +165,7 @@ def states_of(index: Index, names: Iterable[str], branch: str | None = None) -> 
 def recent_results(
     database: sqlite3.Connection, name: str, line: str, smoke: bool = False, without: str = ""
 ) -> list[Result]:
-    """Those that decide a test's state, newest first. `without` is the id of a run to leave out."""
+    """The results that decide a test's state, newest first, less the run with the id `without`."""
     condition, values = Filter(name, line=line).condition()
     condition += " AND smoke = ? AND NOT is_dirty AND run_id != ?"
     query = f"SELECT {RUN_COLUMNS} FROM runs WHERE {condition} ORDER BY position DESC"
@@ -223,7 +223,7 @@ def numbers_of_result(index: Index, result: Result) -> Numbers:
 
 
 def newest_whole_run(database: sqlite3.Connection, wanted: Filter) -> Run | None:
-    """Of committed code and in the full form, if there is such a run."""
+    """A run of committed code, and then one of the full form, is preferred to a newer one."""
     condition, values = wanted.condition()
     for preferred in ("NOT smoke AND NOT is_dirty", "NOT is_dirty", "1"):
         if found := select_runs(
@@ -234,7 +234,7 @@ def newest_whole_run(database: sqlite3.Connection, wanted: Filter) -> Run | None
 
 
 def names_of_tests(database: sqlite3.Connection) -> list[str]:
-    """Each is found by one look-up, where DISTINCT would go through every run."""
+    """Each name is found by one look-up, where DISTINCT would go through every run."""
     names: list[str] = []
     query = "SELECT min(name) FROM runs WHERE kind = 'test' AND name > ?"
     while (name := database.execute(query, names[-1:] or [""]).fetchone()[0]) is not None:
@@ -250,6 +250,6 @@ def select_runs(
 
 
 def select_numbers(database: sqlite3.Connection, run_ids: list[str]) -> Numbers:
-    """Of the copies of one build, oldest first."""
+    """The numbers of one build. `run_ids` are its copies, oldest first."""
     texts = dict(rows_of(database, "run_id, measurements", "details", run_ids))
     return median_of_copies([parse_numbers(texts[each]) for each in run_ids if each in texts])

@@ -94,7 +94,7 @@ class Replay:
     def newest_of_each_environment(
         self, wanted: Filter, until: str | None = None, smoke: bool = True
     ) -> list[Run]:
-        """Of committed code, and among the runs that got to their end. Newest first."""
+        """Only runs of committed code that got to their end count. The newest comes first."""
         condition, values = wanted.condition(until and f"{until} ")
         condition += f" AND {RAN_THROUGH} AND NOT is_dirty AND smoke <= {int(smoke)}"
         query = f"SELECT environment, run_id FROM runs WHERE {condition} ORDER BY position"
@@ -210,7 +210,7 @@ def _named_by(accepted: Acceptance, builds: list[Build]) -> Build | None:
 
 
 def _digest(builds: Sequence[Build]) -> str:
-    """It begins with their number."""
+    """A checkpoint's name, which begins with the number of its builds."""
     facts = [f"{c.run_id} {c.passed} {c.checksum} {b.accepted}" for b in builds for c in b.copies]
     text = "\n".join([str(steps.VERSION), *facts]).encode(errors="replace")
     return f"{len(builds)} {hashlib.sha256(text).hexdigest()[:32]}"

@@ -39,7 +39,7 @@ class Segment:
 
     @classmethod
     def decode(cls, content: bytes) -> "Segment | None":
-        """None if it is damaged."""
+        """Return None if the content is damaged."""
         try:
             header, *lines = gzip.decompress(content).decode().split("\n")
             segment = cls(**json.loads(header))

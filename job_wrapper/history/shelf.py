@@ -49,13 +49,13 @@ class Shelf:
 
     @property
     def fingerprint(self) -> str:
-        """While it stays the same, only an incomplete run can have changed."""
+        """While the fingerprint stays the same, only an incomplete run can have changed."""
         names = sorted([*self.folders, *self.note_files, *self.segment_files])
         return hashlib.sha256(ascii(names).encode()).hexdigest()
 
     @property
     def live_segments(self) -> set[str]:
-        """Those that no other replaces."""
+        """The segments that no other replaces."""
         return self.segment_files.keys() - self.held.replaces
 
     @property
@@ -81,7 +81,7 @@ class Shelf:
 
 
 class ShelfReader:
-    """Any thread may use it. What the store does wrong raises Refusal."""
+    """Any thread may use a reader. What the store does wrong raises Refusal."""
 
     def __init__(self, index: Index, store: RunStore, warn: Warn, on_delay: Warn) -> None:
         self._index, self._store, self._warn = index, store, warn

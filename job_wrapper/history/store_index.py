@@ -84,7 +84,7 @@ class StoreIndex:
             self._store.write({place.child(segments.new_name(0)): alone})
 
     def _all(self, known: Iterable[str]) -> list[str]:
-        """With the folders that were there last time, so that their runs are dropped."""
+        """The folders of all tests, and those that have gone, so that their runs are dropped."""
         root = self._store.root
         listed = (name[:-1] for name in self._store.browse([root])[root] if name.endswith("/"))
         former = (name for uri in known if uri == str(root.child(name := uri.rpartition("/")[2])))
@@ -127,7 +127,7 @@ class StoreIndex:
             self._store.delete(outdated)
 
     def _checkpoints(self, shelf: Shelf) -> list[Checkpoint]:
-        """Those of the default branch, which every other one is judged against."""
+        """The checkpoints of the default branch, which every other branch is judged against."""
         found = []
         with replaying(self._index) as replay:
             for name in {entry.run.name for entry in shelf.held.entries.values()}:

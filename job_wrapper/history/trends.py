@@ -26,7 +26,7 @@ class Trend:
 def trend_of(
     index: Index, name: str, *, environment: str | None, branch: str | None, last: int
 ) -> Trend | None:
-    """It judges only the newest build, so that its cost hardly grows with `last`."""
+    """Only the newest build is judged, so that the cost hardly grows with `last`."""
     wanted = Filter(name, environment=environment, line=line_named(index, branch))
     with replaying(index) as replay:
         newest, builds = _newest_builds(replay, wanted)

@@ -39,7 +39,7 @@ def waive(
     upload: str | None,
     by: str | None = None,
 ) -> Waiver:
-    """It replaces the test's waiver for the same branch. Raises Refusal."""
+    """Add a waiver, which replaces the test's waiver for the same branch. Raises Refusal."""
     earlier = waivers_of(index, test, only_shared=bool(upload))
     replaced = [each for each in earlier if each.branch == branch]
     return _add(index, test, reason, time.time() + seconds, branch, replaced, upload, by)
