@@ -26,11 +26,16 @@ CASES = [
 ]
 
 
-def messages(metric, results=RESULTS, cases=CASES, **limit):
-    return [
-        each.message
-        for each in check_limits({metric: Limit(**limit)}, reported(results, cases), 1600)
-    ]
+def violations(metric, results=RESULTS, cases=CASES, **limit):
+    return check_limits({metric: Limit(**limit)}, reported(results, cases), 1600)
+
+
+def messages(*arguments, **limit):
+    return [each.message for each in violations(*arguments, **limit)]
+
+
+def breaches(*arguments, **limit):
+    return [(v.metric, v.value, v.min, v.max) for v in violations(*arguments, **limit)]
 
 
 @pytest.mark.parametrize(
@@ -45,8 +50,10 @@ def messages(metric, results=RESULTS, cases=CASES, **limit):
     ],
 )
 def test_a_value_on_its_limit_passes_and_one_beyond_does_not(metric, value):
-    assert messages(metric, min=value, max=value) == []
-    assert len(messages(metric, max=value - 0.001)) == len(messages(metric, min=value + 0.001)) == 1
+    name, below, above = metric.removeprefix("perf_metrics."), value - 0.001, value + 0.001
+    assert breaches(metric, min=value, max=value) == []
+    assert breaches(metric, max=below) == [(name, value, None, below)]
+    assert breaches(metric, min=above) == [(name, value, above, None)]
 
 
 def test_messages_give_the_value_and_the_limit():
@@ -69,6 +76,7 @@ def test_what_is_not_a_number_never_passes(metric):
 
 def test_a_limit_that_matches_nothing_never_passes():
     assert "nearest name is 'tasks'" in messages("task", min=1)[0]
+    assert breaches("join.time", max=5) == [("join.time", None, None, 5)]
     assert "matches no metric" in messages("join.time", max=5)[0]
     assert "no metrics at all" in messages("*", None, [], max=5)[0]
     assert "no `last_update`" in messages("last_update_diff", {}, max=5)[0]
@@ -83,7 +91,7 @@ def test_a_bare_limit_is_in_the_unit_that_the_workload_wrote():
 
 def test_a_case_that_ran_twice_must_pass_both_times():
     cases = [Case("a", "finished", {"time": time}) for time in (1, 9, 1)]
-    assert messages("a.time", None, cases, max=5) == ["a.time is 9, above the maximum of 5"]
+    assert breaches("a.time", None, cases, max=5) == [("a.time", 9, None, 5)]
 
 
 @pytest.mark.parametrize(
@@ -100,7 +108,7 @@ def test_a_case_that_ran_twice_must_pass_both_times():
 def test_a_limit_with_a_unit_holds_whatever_unit_the_metric_came_in(results, passes, fails):
     (name,) = results
     assert messages(name, results, [], max=passes) == []
-    assert len(messages(name, results, [], max=fails)) == 1
+    assert [each.metric for each in violations(name, results, [], max=fails)] == [name]
 
 
 def test_a_glob_passes_over_other_units_but_not_over_everything():
@@ -113,5 +121,5 @@ def test_a_glob_passes_over_other_units_but_not_over_everything():
 
 @pytest.mark.parametrize(("most", "broken"), [("100ms", [0.3]), ("1s", [])])
 def test_a_limit_can_name_the_workloads_duration(most, broken):
-    violations = check_limits({"workload_time_taken": Limit(max=most)}, Reported(seconds=0.3), 0)
-    assert [each.value for each in violations] == broken
+    found = check_limits({"workload_time_taken": Limit(max=most)}, Reported(seconds=0.3), 0)
+    assert [each.value for each in found] == broken

@@ -85,11 +85,15 @@ def test_only_the_case_that_our_deadline_cut_is_forgiven():
     assert "case b started" in message
 
 
-@pytest.mark.parametrize(("length", "why"), [(3000, "b.time is 9"), (200_000, "over 64 KiB")])
-def test_a_long_line_of_a_users_pattern_is_not_skipped(length, why):
+def long_result_line(length):
     output = GOOD + f"RESULT b {{'time': 9, 'x': '{'x' * length}'}}\n"
-    cases = cases_of(output, [r"RESULT (?P<name>\w+) (?P<metrics>\{.*\})"])
-    assert why in broken("*.time", cases)[0]
+    return cases_of(output, [r"RESULT (?P<name>\w+) (?P<metrics>\{.*\})"])
+
+
+def test_a_long_line_of_a_users_pattern_is_not_skipped():
+    [over] = check_limits({"*.time": Limit(max=5)}, reported(None, long_result_line(3000)), 0)
+    assert (over.metric, over.value) == ("b.time", 9)
+    assert "over 64 KiB" in broken("*.time", long_result_line(200_000))[0]
 
 
 def test_a_dropped_pattern_breaks_a_glob():

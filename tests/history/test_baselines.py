@@ -21,6 +21,7 @@ GATED = Definition.from_definition(
 PULL = {"branch": "feature", "pull_request": "7", "base_branch": "main"}
 OTHER_CPU = {"cpu": {"model": "other", "count": 64}}
 SMOKE = {"test": {"is_smoke": True}}
+LOST_TIME = ("time", "regression", None)
 
 
 @pytest.fixture
@@ -58,6 +59,7 @@ def test_a_step_names_its_levels_its_first_run_and_its_commits(shell, nights):
     nights(30, 250, git_commit="c" * 40)
     [step] = shell("regressions", "--json").objects
     assert (step["verdict"], step["baseline"], step["since"]) == ("regressed", 10, first.run_id)
+    assert (step["last_good_commit"], step["first_bad_commit"]) == ("a" * 40, "b" * 40)
     assert f"{'a' * 12}..{'b' * 12}" in shell("regressions").stdout
     nights(90, 2)
     assert steps(shell) == [("regressed", 10, 30), ("regressed", 30, 90)]
@@ -214,7 +216,9 @@ def test_an_improvement_becomes_the_baseline(shell, nights, gate):
 def test_a_pruned_run_still_counts(shell, index, nights, gate):
     nights(10)
     nights(30, 2)
-    assert "Deleted 8 of 8" in shell("prune", "--keep", "0").stdout
+    assert len(list(index.runs_path.iterdir())) == 8
+    assert shell("prune", "--keep", "0").code == 0
+    assert list(index.runs_path.iterdir()) == []
     assert steps(shell) == [("regressed", 10, 30)]
     index.path.unlink()
     assert gate(30).exit_code == 41
@@ -243,6 +247,7 @@ def test_a_metric_that_is_lost_fails_until_that_is_accepted(shell, record, gate,
     for _ in range(3):
         verdict = gate(results)
         assert (verdict.exit_code, words in verdict.reason) == (41, True)
+        assert [(v.metric, v.kind, v.value) for v in verdict.violations] == [LOST_TIME]
         record(41, results=results)
     assert shell("accept", "reads", "--reason", "renamed").code == 0
     assert gate(results).exit_code == 0

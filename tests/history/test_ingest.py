@@ -10,6 +10,7 @@ from job_wrapper import history
 from job_wrapper.history.importing.importer import Importer
 from job_wrapper.history.importing.sources import Reader
 from job_wrapper.store.remote import Transfers
+from job_wrapper.wrapper.output.cases import TOO_MANY_CASES
 from support.machine import wait_for
 
 
@@ -174,7 +175,7 @@ def test_cases_past_the_limit_are_said_to_be_missing(index, ingest):
     [run] = runs(index)
     cases = index.folder(run["run_id"]).read_json("cases.json")
     assert (len(cases), cases[0]["name"], cases[0]["state"]) == (10_000, "long", "finished")
-    assert "too many cases" in run["warnings"][0]
+    assert run["warnings"] == [TOO_MANY_CASES]
 
 
 def test_a_cut_off_log_is_kept_and_completed_later(index, ingest):

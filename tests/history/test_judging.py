@@ -46,6 +46,7 @@ def test_the_command(shell, record):
     [flag] = loud.objects
     keys = "test", "metric", "verdict", "value", "baseline"
     assert (loud.code, *map(flag.get, keys)) == (41, "reads", "time", "suspect", 20, 10)
+    assert flag["times_worse"] == 2
     told = shell("regressions")
     assert told.code == 0
     assert "2.00x" in told.stdout
