@@ -1,8 +1,12 @@
 """The one exception that the command line turns into a message instead of a traceback."""
 
+from collections.abc import Callable
+
 USAGE = 2
 INTERNAL = 70
 UNDELIVERED = 75
+
+Warn = Callable[[str], object]  # It is told of a fault that does not stop the work.
 
 
 class Refusal(Exception):

@@ -1,7 +1,8 @@
-"""Numbers, durations and sizes, as people write and read them."""
+"""Numbers, durations, sizes and counts, as people write and read them."""
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 _NUMBER = r"[0-9]+(?:\.[0-9]*)?|\.[0-9]+"
@@ -78,3 +79,13 @@ def format_size(size: float) -> str:
             return f"{round(size, 1):g} {unit}"
         size /= 1024
     return f"{round(size, 1):g} TiB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def first_few(names: Sequence[str], most: int = 3, separator: str = ", ") -> str:
+    """The start of a list, as in `a, b, c and 4 more`."""
+    more = f" and {len(names) - most:,} more" if names[most:] else ""
+    return separator.join(names[:most]) + more

@@ -15,8 +15,7 @@ from job_wrapper.record.run import RunRecord
 from job_wrapper.record.summary import Outcome
 from job_wrapper.record.verdict import Code, Status, Verdict, Violation
 from job_wrapper.suite import Test
-
-_MOST_NAMES = 3
+from job_wrapper.units import first_few
 
 
 @dataclass(frozen=True)
@@ -121,7 +120,7 @@ def _check_gate(
     reused = known.reused.measured if known.reused else Measured()
     run, own, old = Run.of(record), numbers_of(record), numbers_of(record, reused.metrics)
     point = Point(run.run_id, run.label, run.started_at, run.git_commit, False, "")
-    numbers, unusable = old | own, reused.unusable | record.unusable
+    numbers, unusable = old | own, reused.unusable | record.measured.unusable
     # A stage's numbers may be in the baseline already, and are then as they were judged there.
     news = {name: n for name, n in old.items() if n.value != baseline.last_value(name)} | own
     (after := baseline.copy()).add(point, news)
@@ -134,11 +133,12 @@ def _check_gate(
     lost = [name for name in lost if declared.of(known.unmask(name)).better != "none"]
     violations += [_lost(name, unusable.get(name)) for name in lost]
     if not (findings or violations):
-        violations.append(_nothing_to_judge([*numbers.keys() & {*record.unjudged}], [*unusable]))
+        undirected = numbers.keys() & record.measured.unjudged
+        violations.append(_nothing_to_judge([*undirected], [*unusable]))
     if not (young := [each for each in findings if each.verdict == "too_few_runs"]):
         return violations, ""
     runs = f"{min(each.earlier_runs for each in young)} of the {FEWEST_RUNS} that it takes"
-    names = _listed([each.metric for each in young])
+    names = first_few([each.metric for each in young])
     return violations, f"There are too few earlier runs to judge {names}: {runs}."
 
 
@@ -151,12 +151,7 @@ def _lost(metric: str, reported: str | None) -> Violation:
 def _nothing_to_judge(undirected: Sequence[str], unusable: Sequence[str]) -> Violation:
     why = "the run reported no metric with a direction, and was too short to judge its duration"
     if unusable:
-        why = f"{_listed(unusable)} gave no number"
+        why = f"{first_few(unusable)} gave no number"
     elif undirected:
-        why = f"say under `metrics:` which way is better for {_listed(sorted(undirected))}"
+        why = f"say under `metrics:` which way is better for {first_few(sorted(undirected))}"
     return Violation(f"fail_on_regression has nothing to judge: {why}.", None, "regression")
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
-    return ", ".join(names[:_MOST_NAMES]) + more

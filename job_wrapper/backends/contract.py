@@ -34,7 +34,7 @@ class Job:
     @property
     def time_limit(self) -> float | None:
         """The seconds that the wrapper may take in all. This is only a backstop."""
-        limits = [step.timeout for step in (*self.plan.prepare, self.plan.workload)]
+        limits = [step.timeout for step in self.plan.steps]
         if None in limits:
             return None
         ending = self.plan.grace + self.plan.upload_timeout + _COLLECTING_SECONDS

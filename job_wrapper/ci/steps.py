@@ -5,13 +5,13 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from job_wrapper.ci.uploads import MOST_JOBS, Pipeline, Step, escape, split_into_uploads
-from job_wrapper.errors import Refusal
+from job_wrapper.errors import Refusal, Warn
 from job_wrapper.record.verdict import Code
 from job_wrapper.runner.request import Settings
 from job_wrapper.runner.stages.services import TEARDOWN_SECONDS
@@ -22,8 +22,6 @@ from job_wrapper.suite.schema.test import first_by_name, repository_root
 from job_wrapper.suite.selection import as_argument
 from job_wrapper.suite.stage_tests import stage_test, triggered_test
 from job_wrapper.wrapper.plan import Plan
-
-Warn = Callable[[str], None]
 
 _AGENT_LOST, _AGENT_STOPPED = -1, 255
 # A step also needs time for its checkout, plugins and template, and to fetch a remote job's record.

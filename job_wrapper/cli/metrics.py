@@ -96,7 +96,7 @@ def _records(references: list[str], all_local: bool, transfers: Transfers) -> It
 
 
 def _print(record: RunRecord, *, is_first: bool) -> None:
-    metrics, unusable = record.metrics, record.unusable
+    metrics, unusable = record.metrics, record.measured.unusable
     if not is_first:
         print()
     print(printable(f"{record.run_id}  {record.name}  {record.status}"))

@@ -12,6 +12,7 @@ from job_wrapper.suite import Fault, SuiteError
 from job_wrapper.suite.faults import BAD_SELECTION, BAD_SUITE, place
 from job_wrapper.suite.schema.json_schema import suite_schema
 from job_wrapper.suite.validation import validate
+from job_wrapper.units import counted
 
 
 def main(arguments: list[str]) -> int:
@@ -31,11 +32,12 @@ def main(arguments: list[str]) -> int:
         _report("warning", error.warnings, options.json)
         _report("error", error.faults, options.json)
         if not options.json:
-            print(f"Not valid: {_counted(error.faults, 'fault')}.")
+            print(f"Not valid: {counted(len(error.faults), 'fault')}.")
         return BAD_SUITE
     _report("warning", suite.warnings, options.json)
     if not options.json:
-        print(f"Valid: {_counted(suite.tests, 'test')}, {_counted(suite.warnings, 'warning')}.")
+        tests, warnings = len(suite.tests), len(suite.warnings)
+        print(f"Valid: {counted(tests, 'test')}, {counted(warnings, 'warning')}.")
     return 0
 
 
@@ -49,7 +51,3 @@ def _report(severity: str, faults: Sequence[Fault], as_json: bool) -> None:
         else:
             label = "warning: " if severity == "warning" else ""
             print(f"{place(fault.file, fault.line)}: {label}{message}", file=sys.stderr)
-
-
-def _counted(things: Sequence[object], noun: str) -> str:
-    return f"{len(things):,} {noun}{'' if len(things) == 1 else 's'}"

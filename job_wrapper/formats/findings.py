@@ -7,8 +7,8 @@ from typing import Any
 
 from job_wrapper.formats.reader import MOST_METRICS, Reading, Report
 from job_wrapper.record.metric import Declaration, Declarations, Measured
+from job_wrapper.units import first_few
 
-_MOST_NAMED = 3
 _MOST_NOTES = 100
 _LONGEST_NOTE = 300
 
@@ -125,9 +125,7 @@ def _make_metrics(
 
 
 def _some(names: Iterable[str]) -> str:
-    listed = list(names)
-    more = f" and {len(listed) - _MOST_NAMED:,} more" if listed[_MOST_NAMED:] else ""
-    return "; ".join(name[: 2 * _LONGEST_NOTE] for name in listed[:_MOST_NAMED]) + more
+    return first_few([name[: 2 * _LONGEST_NOTE] for name in names], separator="; ")
 
 
 def _notes(context: Any, depth: int = 2) -> dict[str, Any]:

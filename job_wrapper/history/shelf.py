@@ -8,10 +8,11 @@ lost, damaged or late costs time, and never changes an answer.
 import functools
 import hashlib
 import time
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from job_wrapper.analysis.runs import DATED, place_no_later_than
+from job_wrapper.errors import Warn
 from job_wrapper.history import segments
 from job_wrapper.history.entries import Entry, Progress, entry_in_store
 from job_wrapper.history.index import Index, complete_entries
@@ -28,8 +29,6 @@ _FEW_SEGMENTS = 4
 _WATCHED_SECONDS = 7 * 86400
 _WATCHED_NEWEST = 3
 _WORTH_A_WORD = 500
-
-Warn = Callable[[str], object]
 
 
 @dataclass

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from job_wrapper.analysis.runs import DEFAULT_LINE
-from job_wrapper.errors import Refusal
+from job_wrapper.errors import Refusal, Warn
 from job_wrapper.history import segments
 from job_wrapper.history.entries import Entry, Progress
 from job_wrapper.history.index import Index, batches, drop_runs, put_entries
@@ -20,7 +20,7 @@ from job_wrapper.history.notes import keep_notes
 from job_wrapper.history.queries import Filter
 from job_wrapper.history.replay import Checkpoint, put_checkpoints, replaying
 from job_wrapper.history.segments import Segment
-from job_wrapper.history.shelf import Shelf, ShelfReader, Warn
+from job_wrapper.history.shelf import Shelf, ShelfReader
 from job_wrapper.record.home import path_segment
 from job_wrapper.store.remote import RunStore
 from uploaders import Location

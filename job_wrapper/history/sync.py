@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import TypeVar
 
 from job_wrapper.analysis.runs import Run
+from job_wrapper.errors import Warn
 from job_wrapper.history.importing.importer import Importer
 from job_wrapper.history.importing.sources import HOLDS_NOTHING, Reader, read_run_folder
 from job_wrapper.history.index import Index
 from job_wrapper.history.notes import keep_notes, name_of_note, parse_note
-from job_wrapper.history.shelf import Warn
 from job_wrapper.history.store_index import StoreIndex
 from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.run import RunRecord

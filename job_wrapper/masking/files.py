@@ -63,7 +63,7 @@ def holds_secret(path: Path, masker: Masker, deadline: Deadline = no_deadline) -
 
 def masked_path(path: str, masker: Masker) -> str:
     """The path as it is, even if it is not UTF-8, unless it holds a secret."""
-    return masker.mask_text(path) if has_secret(os.fsencode(path), masker) else path
+    return masker.mask_text(path) if masker.knows_secret_in(os.fsencode(path)) else path
 
 
 def _clean_chunks(path: Path, masker: Masker, deadline: Deadline) -> Iterator[bytes]:
@@ -79,14 +79,10 @@ def _clean_chunks(path: Path, masker: Masker, deadline: Deadline) -> Iterator[by
 def _checked(chunks: Iterable[bytes], masker: Masker) -> Iterator[bytes]:
     overlap, tail = _LONGEST_ESCAPE * max(map(len, masker.secrets)), b""
     for chunk in chunks:
-        if has_secret(chunk, masker) or (tail and has_secret(tail + chunk[:overlap], masker)):
+        if any(map(masker.knows_secret_in, (chunk, tail + chunk[:overlap]))):
             raise _Found
         tail = (tail + chunk[-overlap:])[-overlap:]
         yield chunk
-
-
-def has_secret(data: bytes, masker: Masker) -> bool:
-    return masker.knows_secret_in(data)
 
 
 def _text_only(chunks: Iterable[bytes]) -> Iterator[bytes]:

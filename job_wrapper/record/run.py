@@ -153,16 +153,6 @@ class RunRecord:
         return [*found, Declarations(self._declared_metrics).applied_to(duration)]
 
     @property
-    def unusable(self) -> dict[str, str]:
-        """The names that were reported with something other than a finite number, and with what."""
-        return self.measured.unusable
-
-    @property
-    def unjudged(self) -> list[str]:
-        """The metrics whose direction nobody knows."""
-        return self.measured.unjudged
-
-    @property
     def is_smoke(self) -> bool:
         said_by_ray = isinstance(self.results, dict) and self.results.get("smoke_test") is True
         return said_by_ray or self._test.is_smoke

@@ -32,7 +32,7 @@ from job_wrapper.reporting.bisect_command import (
 from job_wrapper.reporting.comparison import in_brief
 from job_wrapper.runner.request import TestResult
 from job_wrapper.store.local import shared_uri, undelivered, uri_of
-from job_wrapper.units import format_duration
+from job_wrapper.units import first_few, format_duration
 
 _SEARCHED_BYTES = 2 << 20
 _MOST_NAMES = 10
@@ -109,6 +109,7 @@ def diagnose(
         for case in record.cases
         if case.is_cut_short
     ]
+    finished = [case.name for case in record.cases if case.is_finished]
     failed = [
         f"{case.name} ({textwrap.shorten(case.message, 100)})" if case.message else case.name
         for case in record.cases
@@ -118,9 +119,9 @@ def diagnose(
         *(("Why", text) for text in reasons),
         *(("Warning", text) for text in record.summary.warnings),
         ("Owner", (test and test.team) or "no team is named"),
-        ("Failed", _listed(failed)),
-        ("Finished", _listed([case.name for case in record.cases if case.is_finished])),
-        ("Stopped in" if stage else "Interrupted", _listed(interrupted)),
+        ("Failed", first_few(failed, _MOST_NAMES)),
+        ("Finished", first_few(finished, _MOST_NAMES)),
+        ("Stopped in" if stage else "Interrupted", first_few(interrupted, _MOST_NAMES)),
         *(("Earlier", f"{past.run_id}: {past.verdict.reason}") for past in earlier),
         ("Files", str(record.folder.path)),
         ("Store", shared_uri(record) or ""),
@@ -244,11 +245,6 @@ def _neighbour(record: RunRecord, run_id: str | None) -> RunRecord | None:
         with contextlib.suppress(OSError, ValueError):
             return RunRecord(RunFolder(record.folder.path.parent / run_id))
     return None
-
-
-def _listed(texts: list[str]) -> str:
-    more = f" and {len(texts) - _MOST_NAMES} more" if texts[_MOST_NAMES:] else ""
-    return ", ".join(texts[:_MOST_NAMES]) + more
 
 
 def _aligned(pairs: Labelled) -> str:

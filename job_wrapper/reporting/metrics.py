@@ -7,11 +7,11 @@ from job_wrapper.record.metric import Metric
 from job_wrapper.record.metric_units import format_value
 from job_wrapper.record.run import RunRecord
 from job_wrapper.record.summary import Summary
+from job_wrapper.units import first_few
 
 HEADERS = ("METRIC", "VALUE", "BETTER", "SAMPLES")
 
 _OF_THE_RUN = ("run_id", "name", "status", "commit", "branch", "started_at")
-_MOST_NAMED = 3
 
 
 def rows_of(record: RunRecord, line: Summary) -> Iterator[dict[str, Any]]:
@@ -37,11 +37,11 @@ def cells_of(metric: Metric) -> tuple[str, ...]:
 
 def unjudged_hint(record: RunRecord) -> str | None:
     # Ray's workloads add `last_update`, which is a time of day.
-    if not (names := [name for name in record.unjudged if not name.endswith("last_update")]):
+    names = [name for name in record.measured.unjudged if not name.endswith("last_update")]
+    if not names:
         return None
-    more = f" and {len(names) - _MOST_NAMED:,} more" if names[_MOST_NAMED:] else ""
     return (
-        f"Not judged for regressions: {', '.join(name[:100] for name in names[:_MOST_NAMED])}{more}"
-        ". Declare which way is better in the suite, as in "
+        f"Not judged for regressions: {first_few([name[:100] for name in names])}. "
+        "Declare which way is better in the suite, as in "
         "`metrics: {NAME: {better: higher}}`, or `lower`, or `none`."
     )

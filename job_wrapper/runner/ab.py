@@ -18,9 +18,7 @@ from job_wrapper.runner.paired_record import save_paired
 from job_wrapper.runner.pairs import CPU_TIME, Pairs, SideFailed, numbers_of
 from job_wrapper.runner.profiling import Profiled, Profiler
 from job_wrapper.runner.session import run_all
-from job_wrapper.units import format_duration
-
-_MOST_NAMES = 3
+from job_wrapper.units import first_few, format_duration
 
 
 @dataclass(frozen=True)
@@ -175,14 +173,14 @@ class AB:
         """Say why HEAD may be worse, though no metric was shown to be."""
         comparison = self._comparison
         if lost := [*self._choice.lost, *comparison.lost()]:
-            yield f"HEAD does not report {_some_of(lost)} as BASE does."
+            yield f"HEAD does not report {first_few(lost)} as BASE does."
         if not (unproved := [name for name in comparison.unproved() if name not in lost]):
             return
         if comparison.pairs < fewest_pairs(len(comparison.metrics)):
             least = format_duration(self._least_seconds())
             yield f"Too few pairs ran to show anything: give a --budget above {least}."
         else:
-            yield f"{_some_of(unproved)} may be worse: give more --budget or a wider --threshold."
+            yield f"{first_few(unproved)} may be worse: give more --budget or a wider --threshold."
 
 
 def _describe(ratios: Sequence[Ratio], pairs: int) -> str:
@@ -194,8 +192,3 @@ def _describe(ratios: Sequence[Ratio], pairs: int) -> str:
         return after
     worst = ratios[0]
     return f"{worst.metric} is worse{f', at {worst.ratio:.3f}x' if worst.ratio else ''}. {after}"
-
-
-def _some_of(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more

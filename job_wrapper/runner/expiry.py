@@ -12,7 +12,7 @@ from uploaders.aws_credentials import known_expiry
 
 def expiry_warnings(backend: Backend, ref: JobRef, job: Job) -> Iterator[str]:
     plan = job.plan
-    limit = sum(step.timeout or math.inf for step in (*plan.prepare, plan.workload))
+    limit = sum(step.timeout or math.inf for step in plan.steps)
     in_s3 = (plan.destinations.root or "").startswith("s3://")
     credentials = {
         ref.backend: (

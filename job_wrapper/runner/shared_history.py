@@ -10,7 +10,7 @@ from job_wrapper.analysis.levels import FEWEST_RUNS
 from job_wrapper.analysis.regressions import Baseline
 from job_wrapper.analysis.runs import DEFAULT_LINE, Run
 from job_wrapper.analysis.states import state_of
-from job_wrapper.errors import Refusal
+from job_wrapper.errors import Refusal, Warn
 from job_wrapper.history import (
     Index,
     ask_history,
@@ -23,7 +23,7 @@ from job_wrapper.history import (
 from job_wrapper.history.baselines import baseline_of
 from job_wrapper.history.entries import entry_of
 from job_wrapper.history.queries import recent_results, select_runs
-from job_wrapper.history.shelf import Shelf, Warn
+from job_wrapper.history.shelf import Shelf
 from job_wrapper.history.store_index import StoreIndex
 from job_wrapper.record.run import RunRecord
 from job_wrapper.runner.webhook import post

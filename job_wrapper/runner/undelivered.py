@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from job_wrapper.runner.request import TestResult
 from job_wrapper.store.local import undelivered
+from job_wrapper.units import first_few
 
 _MOST_NAMES = 4
 
@@ -17,11 +18,9 @@ class Undelivered:
     can_be_sent: bool  # An incomplete artifact cannot, and nor can a file on a job's machine.
 
     def __str__(self) -> str:
-        names = self.names
-        more = f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
         purpose, verb = ("To send the rest", "upload") if self.can_be_sent else ("For why", "show")
         return (
-            f"The store lacks {', '.join(names[:_MOST_NAMES])}{more}. "
+            f"The store lacks {first_few(self.names, _MOST_NAMES)}. "
             f"{purpose}: job-wrapper {verb} {self.run_id}"
         )
 

@@ -17,6 +17,7 @@ from job_wrapper.record.home import path_segment
 from job_wrapper.record.log import join_log
 from job_wrapper.record.summary import Summary
 from job_wrapper.store.workload_files import Stamp, stamp_of
+from job_wrapper.units import first_few
 from uploaders import Courier, Result, Task, parse_uri
 
 OnRetry = Callable[[Task, str], None]
@@ -329,6 +330,6 @@ def describe_failures(errors: dict[str, str]) -> list[str]:
     for uri, cause in errors.items():
         uris_by_cause.setdefault(cause.replace(uri, "it"), []).append(uri)
     return [
-        f"Could not write {uris[0]}{f' and {len(uris) - 1} more' if uris[1:] else ''}: {cause}"
+        f"Could not write {first_few(uris, 1)}: {cause}"
         for cause, uris in list(uris_by_cause.items())[:5]
     ]

@@ -2,17 +2,15 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from job_wrapper.errors import Refusal
+from job_wrapper.errors import Refusal, Warn
 from job_wrapper.masking.masker import Masker
 from job_wrapper.record.folder import RunFolder, with_stage_runs
 from job_wrapper.store.delivery import Delivery, Destinations, describe_failures
 from job_wrapper.store.local import load
 from job_wrapper.store.recorder import Recorder
 from uploaders import Courier
-
-Warn = Callable[[str], object]
 
 
 def resend(

@@ -8,7 +8,7 @@ from typing import Any
 from job_wrapper.analysis.regressions import Point, times_worse
 from job_wrapper.analysis.runs import Run
 from job_wrapper.record.metric_units import Direction, format_value
-from job_wrapper.units import finite, format_duration, format_size
+from job_wrapper.units import counted, finite, format_duration, format_size
 
 _TONES = {
     "good": "passed passing success finished ok improved mended ready better",
@@ -39,10 +39,6 @@ def tone(word: Any) -> str:
 
 def words(name: Any) -> str:
     return str(name).replace("_", " ")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def when(moment: str | None) -> str:

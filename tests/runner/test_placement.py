@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from job_wrapper.backends.images import image_name, read_recipe
+from job_wrapper.backends.image_recipe import read_recipe
+from job_wrapper.backends.images import image_name
 from job_wrapper.backends.local import LocalBackend
 from job_wrapper.errors import Refusal
 from job_wrapper.record.folder import RunFolder

@@ -113,7 +113,7 @@ def pack(
     carried = {name: f"{_CARRIER}{i}" for i, name in enumerate(secrets) if "$" in secrets[name]}
     secrets |= {carrier: _encode(secrets[name]) for name, carrier in carried.items()}
 
-    steps, carried_commands = [*plan.prepare, plan.workload], []
+    steps, carried_commands = list(plan.steps), []
     for index, step in enumerate(steps):
         if (masked := masker.mask_text(step.command)) != step.command:
             carrier = f"{_CARRIER}COMMAND_{index}"

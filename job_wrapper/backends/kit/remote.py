@@ -57,7 +57,7 @@ def _restore(settings: dict[str, Any]) -> Plan:
     os.environ.update(settings["variables"])
     os.environ.update({name: take(by) for name, by in settings["carried_variables"].items()})
     plan = Plan.from_values(settings["plan"])
-    steps = [*plan.prepare, plan.workload]
+    steps = list(plan.steps)
     for index, carrier in settings["carried_commands"]:
         steps[index] = replace(steps[index], command=take(carrier))
     return replace(plan, prepare=tuple(steps[:-1]), workload=steps[-1])

@@ -13,7 +13,7 @@ from typing import BinaryIO
 from job_wrapper.backends.contract import Job, bad_config
 from job_wrapper.backends.kit.ignore_rules import OuterRules, Rules, is_ignored_by, read_rules
 from job_wrapper.deadline import no_deadline
-from job_wrapper.masking.files import Unmaskable, copy_masked, has_secret, holds_secret, masked_path
+from job_wrapper.masking.files import Unmaskable, copy_masked, holds_secret, masked_path
 from job_wrapper.masking.masker import Masker
 from job_wrapper.masking.secrets import find_secrets, looks_secret
 from job_wrapper.record.home import home
@@ -130,7 +130,7 @@ def _is_ignored(path: Path, rules: Rules, outer: OuterRules | None) -> bool:
 
 
 def masker_for(job: Job) -> Masker:
-    commands = [step.command for step in (*job.plan.prepare, job.plan.workload)]
+    commands = [step.command for step in job.plan.steps]
     env = {**os.environ, **job.variables}
     return Masker(find_secrets(env, commands, job.plan.secret_variables))
 
@@ -149,7 +149,7 @@ class SecretFilter:
         return shown + [f"{more} more file(s) were masked or not sent."] * (more > 0)
 
     def finds_secret_in(self, text: str) -> bool:
-        return has_secret(os.fsencode(text), self._masker)
+        return self._masker.knows_secret_in(os.fsencode(text))
 
     def working_dir(self, ignore_files: tuple[str, ...] = (".gitignore",)) -> dict[str, Path]:
         """The files of the job's folder that are sent, by relative path. Raises Refusal."""
