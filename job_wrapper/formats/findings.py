@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from job_wrapper.formats.reader import MOST_METRICS, Reading, Report
+from job_wrapper.record.case import Case
 from job_wrapper.record.metric import Declaration, Declarations, Measured
 from job_wrapper.units import first_few
 
@@ -15,7 +16,7 @@ _LONGEST_NOTE = 300
 
 @dataclass
 class Findings(Measured):
-    cases: list[dict[str, Any]] = field(default_factory=list)  # From files.
+    cases: list[Case] = field(default_factory=list)  # From files.
     context: dict[str, dict[str, Any]] = field(default_factory=dict)  # Each tool's own notes.
     tools: set[str] = field(default_factory=set)  # Those whose readers found something.
     messages: list[str] = field(default_factory=list)  # The gaps, and harmless remarks.
@@ -24,7 +25,7 @@ class Findings(Measured):
 def find_metrics(
     files: Iterable[tuple[str, bytes]] = (),
     printed: Iterable[Report] = (),
-    cases: Iterable[dict[str, Any]] = (),
+    cases: Iterable[Case] = (),
     declarations: Mapping[str, Mapping[str, Any]] | None = None,
     prefix: str = "",
 ) -> Findings:
@@ -61,7 +62,7 @@ def _in_files(files: Iterable[tuple[str, bytes]]) -> list[tuple[str, Report]]:
     ]
 
 
-def _in_cases(cases: Iterable[dict[str, Any]]) -> list[tuple[str, Report]]:
+def _in_cases(cases: Iterable[Case]) -> list[tuple[str, Report]]:
     if not (cases := list(cases)):
         return []
     from job_wrapper.formats.files.plain import read_cases

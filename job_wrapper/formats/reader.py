@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from job_wrapper.record.case import Case
+
 if TYPE_CHECKING:  # Every run scans its log, and most never make a metric.
     from job_wrapper.record.metric import Better
 
@@ -43,18 +45,20 @@ class Report:
         self.tool = tool
         self.context = context  # The tool's notes on the machine.
         self.readings: list[Reading] = []
-        self.cases: list[dict[str, Any]] = []
+        self.cases: list[Case] = []
         # Each ends a sentence that starts with the source's name. A message says that something
         # was not read, so that a limit with a glob cannot pass; a remark has no such effect.
         self.messages: list[str] = []
         self.remarks: list[str] = []
 
-    def add(self, entries: Iterable[Any], read: Callable[[Any], Iterable[Reading]]) -> "Report":
+    def add(
+        self, entries: Iterable[Any], read: Callable[[Any], Iterable[Reading] | None]
+    ) -> "Report":
         """An entry of an unexpected shape costs a message, and the others are still read."""
         faults = []
         for number, entry in enumerate(entries, 1):
             try:
-                self.readings += list(read(entry))
+                self.readings += list(read(entry) or ())
             except KeyError as error:
                 faults.append(f"entry {number} lacks {error}")
             except (TypeError, ValueError, AttributeError, IndexError) as error:

@@ -19,7 +19,6 @@ from job_wrapper.formats.files import (
 from job_wrapper.formats.json_text import parse_json
 from job_wrapper.formats.reader import LARGEST_FILE, Document, FileReader, Report, Unreadable
 from job_wrapper.formats.scanner import LogScanner
-from job_wrapper.record.case import Case
 
 ENTRY_POINTS = "job_wrapper.formats"
 
@@ -92,8 +91,8 @@ def _checked(report: Report) -> Report:
             raise ValueError("a reading's `better` must be lower, higher or none")
         if not isinstance(reading.deviation, int | float | None):
             raise TypeError("a reading's deviation must be a number")
-    report.cases = [Case(**case).as_json() for case in report.cases]
-    json.dumps([report.tool, report.cases, report.messages, report.remarks], allow_nan=False)
+    cases = [case.as_json() for case in report.cases]
+    json.dumps([report.tool, cases, report.messages, report.remarks], allow_nan=False)
     return report
 
 

@@ -1,6 +1,6 @@
 """A case of a run. Every run loads this, and few need the record's other parts."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 NOT_KEPT = "(not kept)"
@@ -25,6 +25,14 @@ class Case:
     def not_kept(cls, why: str) -> "Case":
         """An entry for the list of cases, which says that the list is not whole."""
         return cls(NOT_KEPT, "finished", unparsed=why, stands_for_more=True)
+
+    @classmethod
+    def from_json(cls, row: dict[str, Any]) -> "Case":
+        """Read a row without pydantic, for completing the record of a wrapper that was killed."""
+        known = {each.name: row[each.name] for each in fields(cls) if each.name in row}
+        known["name"] = str(row.get("name"))
+        known["metrics"] = row["metrics"] if isinstance(row.get("metrics"), dict) else {}
+        return cls(**known)
 
     @property
     def is_finished(self) -> bool:

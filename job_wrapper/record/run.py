@@ -134,8 +134,8 @@ class RunRecord:
         is_damaged = len(self.faults) > faults
         if stored and not is_damaged:
             return stored
-        cases, prefix = [case.as_json() for case in self.cases], self._test.metric_prefix
-        found = find_metrics(self._results_file(), (), cases, self._declared_metrics, prefix)
+        declared, prefix = self._declared_metrics, self._test.metric_prefix
+        found = find_metrics(self._results_file(), (), self.cases, declared, prefix)
         if is_damaged:
             found.gaps.append(f"Its {layout.MEASURED} is damaged.")
         return found

@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from job_wrapper.formats.reader import LARGEST_FILE, Report
 from job_wrapper.formats.scanner import LogScanner
@@ -24,7 +23,7 @@ _LOG_SECONDS_IN_A_HURRY = 0.5
 def measure(
     recorder: Recorder,
     printed: Sequence[Report],
-    cases: list[dict[str, Any]],
+    cases: Sequence[Case],
     gaps: Iterable[str] = (),
     *,
     in_a_hurry: bool = False,
@@ -50,10 +49,10 @@ def measure(
         return
     for message in (*missing, *found.messages):
         recorder.warn(message)
-    if failed := [case["name"] for case in found.cases if case["state"] == "failed"]:
+    if failed := [case.name for case in found.cases if case.state == "failed"]:
         recorder.warn(f"The results list {len(failed)} failed test(s), such as {failed[0]}.")
     if found.cases:
-        recorder.save_cases(Case(**case) for case in (*cases, *found.cases))
+        recorder.save_cases([*cases, *found.cases])
     if found.context:
         recorder.save_tool_notes(found.context)
     recorder.save_measured(found)
@@ -69,7 +68,8 @@ def measure_leftovers(recorder: Recorder, *, in_a_hurry: bool = False) -> None:
         # A staged test's log repeats those of its stages, whose metrics have other names here.
         is_staged = (folder / layout.STAGES).exists()
         printed = [] if is_staged else printed_in(folder.log_path, in_a_hurry)
-        measure(recorder, printed, folder.cases_at_the_end(), in_a_hurry=in_a_hurry)
+        cases = [Case.from_json(row) for row in folder.cases_at_the_end()]
+        measure(recorder, printed, cases, in_a_hurry=in_a_hurry)
 
 
 def printed_in(log: Path, in_a_hurry: bool = False) -> list[Report]:

@@ -346,8 +346,7 @@ class _Job:
         gaps = self.collector.gaps
         if printed is None:
             gaps.append("There was no time to read the results that were printed.")
-        reported = [case.as_json() for case in cases]
-        measure(recorder, printed or (), reported, gaps, in_a_hurry=bool(self.signals.cancelled_by))
+        measure(recorder, printed or (), cases, gaps, in_a_hurry=bool(self.signals.cancelled_by))
         self.count_total_time()
         recorder.complete()
 

@@ -8,5 +8,5 @@ from job_wrapper.formats.findings import find_metrics
 
 def reported(results=None, cases=(), declarations=None):
     files = [] if results is None else [("results.json", json.dumps(results).encode())]
-    found = find_metrics(files, (), [case.as_json() for case in cases], declarations)
+    found = find_metrics(files, (), cases, declarations)
     return Reported(found, cases, results)

@@ -18,9 +18,8 @@ def read(document: Document) -> Report:
     # With `numjobs` and no `group_reporting`, each copy of a job has an entry of its own.
     copies: dict[tuple[str, Any], list[dict[str, Any]]] = {}
 
-    def sort(job: dict[str, Any]) -> Iterator[Reading]:
+    def sort(job: dict[str, Any]) -> None:
         copies.setdefault((str(job["jobname"]), job.get("groupid")), []).append(job)
-        return iter(())
 
     report = Report("fio", {"version": document.json["fio version"]})
     report.add(document.json.get("jobs") or document.json.get("client_stats", ()), sort)

@@ -21,10 +21,9 @@ def read(document: Document) -> Report:
     # A parameter's value may be in a command by chance, as the 1 is in `sleep 0.012`.
     values: dict[tuple[str, str], set[str]] = {}
 
-    def note_values(entry: dict[str, Any]) -> Iterator[Reading]:
+    def note_values(entry: dict[str, Any]) -> None:
         for key, value in (entry.get("parameters") or {}).items():
             values.setdefault((str(entry["command"]), key), set()).add(str(value))
-        return iter(())
 
     def readings(entry: dict[str, Any]) -> Iterator[Reading]:
         command, parameters = str(entry["command"]), entry.get("parameters") or {}

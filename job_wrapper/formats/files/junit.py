@@ -4,12 +4,11 @@ A test that passed is `finished`, and its time is the metric CLASS.NAME.time. On
 skipped has the state `failed` or `skipped`, a `message`, and no metric.
 """
 
-import math
 import re
-from typing import Any
 
 from job_wrapper.formats.reader import Document, Reading, Report, Unreadable
-from job_wrapper.units import as_number
+from job_wrapper.record.case import Case
+from job_wrapper.units import finite
 
 MOST_PASSED_CASES = 10_000
 _LONGEST_TEXT = 1000
@@ -47,7 +46,7 @@ class _Tests:
         self.report = Report("JUnit")
         self.left_out = 0
         self._suites: list[str] = []
-        self._case: dict[str, Any] | None = None
+        self._case: Case | None = None
         self._time: str | None = None
 
     def start(self, tag: str, attributes: dict[str, str]) -> None:
@@ -56,33 +55,26 @@ class _Tests:
         elif tag == "testcase":
             group = attributes.get("classname") or "".join(self._suites[-1:])
             parts = (part[:_LONGEST_TEXT] for part in (group, attributes.get("name")) if part)
-            seconds = as_number(attributes.get("time"))
-            self._case = {
-                "name": ".".join(parts),
-                # Google Test and CTest mark a test that did not run with an attribute alone.
-                "state": "skipped"
-                if attributes.get("status") in ("notrun", "disabled")
-                else "finished",
-                "metrics": {},
-                "started_at": None,
-                "elapsed_seconds": seconds if math.isfinite(seconds or 0) else None,
-            }
+            # Google Test and CTest mark a test that did not run with an attribute alone.
+            state = "skipped" if attributes.get("status") in ("notrun", "disabled") else "finished"
+            seconds = finite(attributes.get("time"))
+            self._case = Case(".".join(parts), state, elapsed_seconds=seconds)
             self._time = attributes.get("time")
-        elif tag in _STATES and self._case and self._case["state"] != "failed":
-            message = attributes.get("message", "")[:_LONGEST_TEXT]
-            self._case |= {"state": _STATES[tag], "message": message}
+        elif tag in _STATES and self._case and self._case.state != "failed":
+            self._case.state = _STATES[tag]
+            self._case.message = attributes.get("message", "")[:_LONGEST_TEXT]
 
     def end(self, tag: str) -> None:
         if tag == "testsuite":
             self._suites.pop()
         elif tag == "testcase" and (case := self._case):
-            self._case, metric = None, f"{case['name']}.time"
-            if case["state"] == "failed":
+            self._case, metric = None, f"{case.name}.time"
+            if case.state == "failed":
                 self.report.readings.append(Reading(metric, None, error="the test failed"))
-            elif case["state"] == "finished" and self._time:
+            elif case.is_finished and self._time:
                 self.report.readings.append(Reading(metric, self._time, "s"))
-                case["metrics"] = {"time": case["elapsed_seconds"]}
-            if case["state"] == "finished" and len(self.report.cases) >= MOST_PASSED_CASES:
+                case.metrics = {"time": case.elapsed_seconds}
+            if case.is_finished and len(self.report.cases) >= MOST_PASSED_CASES:
                 self.left_out += 1
             else:
                 self.report.cases.append(case)

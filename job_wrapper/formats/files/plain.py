@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from job_wrapper.formats.reader import Document, Reading, Report
+from job_wrapper.record.case import Case
 from job_wrapper.record.metric import Better
 from job_wrapper.record.metric_units import (
     BASE_UNITS,
@@ -42,15 +43,14 @@ def read(document: Document) -> Report:
     return report
 
 
-def read_cases(cases: Iterable[dict[str, Any]]) -> Report:
+def read_cases(cases: Iterable[Case]) -> Report:
     report = Report("cases")
     for case in cases:
-        if case.get("state") != "finished":
+        if not case.is_finished:
             continue
-        if isinstance(case.get("metrics"), dict):
-            report.readings += readings_in(case["metrics"], f"{case.get('name')}.")
+        report.readings += readings_in(case.metrics, f"{case.name}.")
         # A result may be one bare figure, as in `Result of case read: 1.5 s`.
-        whole = _reading(str(case.get("name")), case.get("unparsed"), "", None)
+        whole = _reading(case.name, case.unparsed, "", None)
         if as_number(whole.value) is not None:
             report.readings.append(whole)
     return report

@@ -230,7 +230,7 @@ class CiLogParser:
         is_rays = not (logged.summary and is_ours(logged.summary))
         if logged.has_lost_cases and is_rays:  # ours has said so itself
             summary.warnings.append(TOO_MANY_CASES)
-        measured = find_metrics((), printed_in(log) if log else (), map(Case.as_json, cases))
+        measured = find_metrics((), printed_in(log) if log else (), cases)
         return ImportedRun(
             "log", self._source, summary, is_rays, logged.command, None, cases, measured, log
         )

@@ -25,7 +25,6 @@ from job_wrapper.history.importing.summaries import (
     read_summary,
 )
 from job_wrapper.masking.masker import Masker
-from job_wrapper.record.case import Case
 from job_wrapper.record.files import to_json_bytes
 from job_wrapper.record.folder import LARGEST_SUMMARY, RunFolder
 from job_wrapper.record.parts import SourceKind
@@ -157,11 +156,10 @@ class Reader:
         """The run's id follows from `content`."""
         if not self._label:
             raise ValueError("a results file has no date, so it needs --label VERSION")
-        cases = [Case(**case) for case in found.cases]
         # Ray's tooling keeps the results of successful runs only.
         outcome = Outcome.SUCCESS
         reason = "Only its results file is known, which is taken to mean success."
-        if any(case.state == "failed" for case in cases):
+        if any(case.state == "failed" for case in found.cases):
             outcome, reason = Outcome.FAILED, "Its results file lists tests that failed."
         elif found.gaps:
             outcome, reason = Outcome.LOST, "Only its results file is known, and not all of that."
@@ -173,7 +171,7 @@ class Reader:
             reason=reason,
             warnings=found.messages,
         )
-        return ImportedRun("results", path, summary, cases=cases, measured=found)
+        return ImportedRun("results", path, summary, cases=found.cases, measured=found)
 
     @contextlib.contextmanager
     def _reporting(self, place: str) -> Iterator[None]:

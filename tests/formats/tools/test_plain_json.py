@@ -7,6 +7,7 @@ import pytest
 
 from job_wrapper.formats import findings, recognition
 from job_wrapper.formats.findings import find_metrics
+from job_wrapper.record.case import Case
 from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.metric import MOST_SAMPLES, Metric, median
 from job_wrapper.record.run import RunRecord
@@ -27,7 +28,7 @@ def only(results, **options):
 
 
 def case(name, state="finished", **metrics):
-    return {"name": name, "state": state, "metrics": metrics}
+    return Case(name, state, metrics)
 
 
 def test_rays_format():
@@ -108,7 +109,8 @@ def test_a_case_that_runs_again_gives_samples_and_each_must_pass():
 
 
 def test_a_case_may_print_one_bare_figure():
-    found = find_metrics(cases=[case("a") | {"unparsed": "1.5 s"}, case("b") | {"unparsed": "ok"}])
+    cases = [Case("a", "finished", unparsed="1.5 s"), Case("b", "finished", unparsed="ok")]
+    found = find_metrics(cases=cases)
     assert (figures(found), found.unusable) == ({"a": (1.5, "s", "lower")}, {})
 
 

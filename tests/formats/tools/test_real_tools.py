@@ -48,7 +48,7 @@ def test_later(): pytest.skip("not today")
     stats = json.loads((tmp_path / "r.json").read_text())["benchmarks"][0]["stats"]
     nap = metrics[name]
     assert (nap.value, nap.unit, nap.better, len(nap.samples)) == (stats["median"], "s", "lower", 5)
-    assert [case["state"] for case in found.cases] == ["finished", "failed", "skipped"]
+    assert [case.state for case in found.cases] == ["finished", "failed", "skipped"]
     assert list(found.unusable) == ["test_nap.test_bad.time"]
     assert "python_version" in found.context["pytest-benchmark"]
 

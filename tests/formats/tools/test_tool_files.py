@@ -142,7 +142,7 @@ def test_fio_adds_up_the_copies_of_a_job(notes):
 
 def test_junit_gives_cases():
     found = read(JUNIT)
-    states = {case["name"]: (case["state"], case.get("message")) for case in found.cases}
+    states = {case.name: (case.state, case.message) for case in found.cases}
     assert states == {
         "m.café": ("finished", None),
         "m.bad": ("failed", "1 != 2"),
@@ -157,7 +157,7 @@ def test_junit_gives_cases():
 
 def test_a_test_that_is_cut_off_before_its_failure_is_no_pass():
     found = read(JUNIT[: JUNIT.index("<failure")])
-    assert [case["name"] for case in found.cases] == ["m.café"]
+    assert [case.name for case in found.cases] == ["m.café"]
     assert "cut off" in found.messages[0]
 
 
