@@ -33,9 +33,10 @@ class Reported:
 
     @classmethod
     def of(cls, record: RunRecord) -> "Reported":
-        gaps = map(Case.not_kept, record.measured.gaps)
+        measured = record.measured
+        gaps = [Case.not_kept(why, may_repeat=measured.lacks_a_file) for why in measured.gaps]
         seconds = record.summary.workload_time_taken
-        return cls(record.measured, [*record.cases, *gaps], record.results, seconds)
+        return cls(measured, [*record.cases, *gaps], record.results, seconds)
 
 
 class _Unusable(NamedTuple):
@@ -144,7 +145,7 @@ class _Report:
 
     def _might_hide(self, name: str, case: Case, pattern: str, is_open: bool) -> bool:
         if case.stands_for_more:
-            is_answered = pattern in self._found
+            is_answered = pattern in self._found and not case.may_repeat
             return not is_answered and _might_begin(name.removesuffix(NOT_KEPT), pattern)
         # A case may report in the results file, which counts before what it prints.
         reported = self._in_results.get(name, [])

@@ -1,7 +1,7 @@
 """All of a run's metrics, from its results files, its log and its cases."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,20 +28,26 @@ def find_metrics(
     cases: Iterable[Case] = (),
     declarations: Mapping[str, Mapping[str, Any]] | None = None,
     prefix: str = "",
+    missing: Sequence[str] = (),
 ) -> Findings:
     """`files` are names with their content, and `printed` is what LogScanner reported.
 
     A name counts once: the files come first, then the log, then the cases. Nothing in them makes
     this raise, but a declaration that Declarations refuses does. The declarations have
-    `prefix` in front of each name.
+    `prefix` in front of each name. `missing` says which results could not be had.
     """
     declared = Declarations(declarations or {})
     found = Findings()
+    in_files = _in_files(files)
+    read = {name for name, report in in_files if report.readings}
+    unread = {name for name, report in in_files if report.messages}
+    found.lacks_a_file = bool(read and (missing or (unread and len(read | unread) > 1)))
     named: dict[str, list[Reading]] = {}
-    for sources in (_in_files(files), [("The log", each) for each in printed]):
+    for sources in (in_files, [("The log", each) for each in printed]):
         named |= _by_name(sources, named, found)
     named |= (of_cases := _by_name(_in_cases(cases), named, found))
     found.from_cases = list(of_cases)
+    found.gaps += missing
     if named:
         _make_metrics(named, lambda name: declared.of(prefix + name), found)
     return found

@@ -20,11 +20,12 @@ class Case:
     late: bool = False  # an ingested log printed it after the run's summary
     cut_by_deadline: bool = False  # our own time limit ended the run while it ran
     stands_for_more: bool = False  # it is no case, and says in `unparsed` why some are missing
+    may_repeat: bool = False  # what it stands for may have names that were also reported elsewhere
 
     @classmethod
-    def not_kept(cls, why: str) -> "Case":
+    def not_kept(cls, why: str, *, may_repeat: bool = False) -> "Case":
         """An entry for the list of cases, which says that the list is not whole."""
-        return cls(NOT_KEPT, "finished", unparsed=why, stands_for_more=True)
+        return cls(NOT_KEPT, "finished", unparsed=why, stands_for_more=True, may_repeat=may_repeat)
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> "Case":
@@ -48,7 +49,7 @@ class Case:
         return replace(self, state="interrupted") if self.state == "running" else self
 
     def as_json(self) -> dict[str, Any]:
-        rare = ("unparsed", "message", "late", "cut_by_deadline", "stands_for_more")
+        rare = ("unparsed", "message", "late", "cut_by_deadline", "stands_for_more", "may_repeat")
         values = vars(self).items()
         return {
             key: value for key, value in values if key not in rare or value not in (None, False)

@@ -70,6 +70,8 @@ class Measured:
     unjudged: list[str] = field(default_factory=list)
     from_cases: list[str] = field(default_factory=list)  # Only a printed case gave these names.
     gaps: list[str] = field(default_factory=list)  # Each sentence says why names may be missing.
+    # One results file was read and another was not, which may have had the same names.
+    lacks_a_file: bool = False
 
     def add(self, other: "Measured", prefix: str = "") -> None:
         self.metrics += [replace(each, name=prefix + each.name) for each in other.metrics]

@@ -37,13 +37,12 @@ def measure(
     # Most short runs report nothing, and do not load the readers.
     from job_wrapper.formats.findings import Findings, find_metrics
 
-    test = recorder.test
+    declared, prefix = recorder.test.declared_metrics, recorder.test.metric_prefix
     try:
-        found = find_metrics(files, printed, cases, test.declared_metrics, test.metric_prefix)
+        found = find_metrics(files, printed, cases, declared, prefix, missing)
     except MemoryError:
-        found = Findings()
         missing.append("There was not enough memory to read the results.")
-    found.gaps += missing
+        found = Findings(gaps=missing)
     if layout.RESULTS in recorder.delivery.unscreened:
         recorder.save_unscreened(found)
         return

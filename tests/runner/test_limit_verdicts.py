@@ -46,3 +46,31 @@ def test_results_that_are_not_json_break_a_glob(shell, suite):
     (shell.dir / "given").write_text('{"b": {"time": 9')
     suite(t={"run": {"script": f"{GOOD}; {WRITE}"}, "expect": {"*.time": {"max": 5}}})
     assert shell("test").code == 41
+
+
+SHARDS = {
+    "both whole": ("""echo '{"time": 2}' >b.json""", 0),
+    "one cut off": ("""printf '{"time": 9' >b.json""", 41),
+    "one not JSON": ("echo out of memory >b.json", 41),
+    "one empty": ("touch b.json", 41),
+    "one missing": ("true", 41),
+}
+
+
+@pytest.mark.parametrize("is_staged", [False, True])
+@pytest.mark.parametrize("kind", SHARDS)
+def test_one_results_file_does_not_answer_for_another(shell, suite, kind, is_staged):
+    second, code = SHARDS[kind]
+    run = {"script": f"""echo '{{"time": 1}}' >a.json; {second}""", "results": ["a.json", "b.json"]}
+    if is_staged:
+        suite(t={"stages": [{"name": "s", **run}], "expect": {"s.time": {"max": 5}}})
+    else:
+        suite(t={"run": run, "expect": {"time": {"max": 5}}})
+    ran = shell("test")
+    assert (ran.code, "b.json" in shell.record()["verdict"]["reason"]) == (code, bool(code))
+
+
+def test_the_whole_entries_of_the_only_results_file_answer_an_exact_limit(shell, suite):
+    (shell.dir / "given").write_text('{"a": {"time": 1}, "b": {"time": 9')
+    suite(t={"run": {"script": WRITE}, "expect": {"a.time": {"max": 5}}})
+    assert shell("test").code == 0
