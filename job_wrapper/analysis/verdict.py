@@ -81,7 +81,7 @@ def _explain_failure(record: RunRecord, implied: Verdict, known: Circumstances) 
             return Verdict.of(128 + known.cancelled_by, summary.reason)
         if known.fault is not None:
             is_said = outcome is not Outcome.CANCELLED and known.fault in summary.reason
-            cause = "" if is_said else f" Cause: {known.fault}."
+            cause = "" if is_said else f" Cause: {known.fault.rstrip('.')}."
             return Verdict.of(known.fault_code, summary.reason + cause)
         if summary.signal == "SIGKILL":  # nobody who cancels a test starts with that
             return Verdict.of(Code.PLATFORM, summary.reason)
