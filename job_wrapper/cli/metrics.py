@@ -1,8 +1,8 @@
 """job-wrapper metrics"""
 
+import itertools
 import json
 import sys
-from collections.abc import Iterator
 
 from job_wrapper.cli import arguments as types
 from job_wrapper.cli.arguments import RUN_HELP, Parser
@@ -12,8 +12,8 @@ from job_wrapper.record.run import RunRecord
 from job_wrapper.record.text import printable
 from job_wrapper.reporting.display import print_table, warn
 from job_wrapper.reporting.metrics import HEADERS, cells_of, rows_of, unjudged_hint
-from job_wrapper.store.local import load_each, open_run
-from job_wrapper.store.remote import RunStore, Transfers, is_uri
+from job_wrapper.store.local import load_each, open_runs
+from job_wrapper.store.remote import Transfers
 
 _MOST_IN_A_TABLE = 2000
 
@@ -64,7 +64,8 @@ def main(arguments: list[str]) -> int:
         parser.error("name a RUN, such as `last`, or a store, or give --all")
 
     transfers, seen = Transfers(), set[str]()
-    for record in _records(references, options.all, transfers):
+    local = load_each(run_folders(), warn) if options.all else ()
+    for record in itertools.chain(open_runs(references, transfers), local):
         line = record.line()
         is_wanted = options.name in (None, line.name) and options.branch in (None, line.branch)
         if not is_wanted or record.run_id in seen:
@@ -77,22 +78,6 @@ def main(arguments: list[str]) -> int:
     for fault in transfers.faults:
         warn(printable(fault))
     return UNDELIVERED if transfers.is_partial else 0
-
-
-def _records(references: list[str], all_local: bool, transfers: Transfers) -> Iterator[RunRecord]:
-    """Yield the records one at a time, since a store may hold more than this machine can."""
-    for reference in references:
-        faults, is_empty = len(transfers.faults), True
-        if is_uri(reference):
-            with RunStore(reference, transfers=transfers) as store:
-                for record in store.finished_records():
-                    is_empty = False
-                    yield record
-        if is_empty and len(transfers.faults) == faults:  # It is here, or it has not finished.
-            with open_run(reference) as record:
-                yield record
-    if all_local:
-        yield from load_each(run_folders(), warn)
 
 
 def _print(record: RunRecord, *, is_first: bool) -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import time
 
 from job_wrapper.analysis.release import EXIT_CODES, Answer, Question
@@ -10,7 +9,7 @@ from job_wrapper.analysis.versions import Version
 from job_wrapper.cli.arguments import Parser
 from job_wrapper.cli.selection import add_selection_flags, selected_tests, suite_files
 from job_wrapper.errors import Refusal
-from job_wrapper.history import Filter, Index, ask_history, line_named, list_runs
+from job_wrapper.history import Index, ask_history, line_named
 from job_wrapper.history.release import answer_release, names_to_read, required_tests
 from job_wrapper.masking.masker import Masker
 from job_wrapper.record.context import Origin
@@ -18,7 +17,7 @@ from job_wrapper.record.verdict import Code
 from job_wrapper.reporting.display import print_json, warn
 from job_wrapper.reporting.release import ReleaseReport, Setting
 from job_wrapper.runner.git import Repository
-from job_wrapper.runner.versions import suite_at, version_named
+from job_wrapper.runner.versions import branch_named, check_known, own_line, suite_at, version_named
 from job_wrapper.suite import Test
 from job_wrapper.suite.schema.test import first_by_name, repository_root
 from job_wrapper.wrapper.checkout import with_checkout
@@ -61,14 +60,14 @@ def main(arguments: list[str]) -> int:
     tests = _tests(options, None if is_checked_out else repository, version.commit)
     required = required_tests(tests)
     named = repository.full_name(options.ref) if repository else ""
-    branch = options.branch or (here.branch if version is head else _branch_named(named))
+    branch = options.branch or (here.branch if version is head else branch_named(named))
     question = Question(version, time.time(), branch, options.max_age, since)
 
     def ask(index: Index) -> tuple[Answer, str]:
         for each in filter(None, (version, since)):
-            _check_known(each, index, repository, tests)
+            check_known(each, index, repository, tests)
         answer = answer_release(index, required, question, only_shared=bool(options.upload))
-        return answer, _own_line(named, version, head) or line_named(index, branch)
+        return answer, own_line(named, version, head) or line_named(index, branch)
 
     try:
         answer, line = ask_history(options.upload, names_to_read(required), warn, ask)
@@ -111,36 +110,6 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     if options.markdown and options.json:
         parser.error("give --markdown or --json, not both")
     return options
-
-
-def _branch_named(full_name: str) -> str | None:
-    found = re.fullmatch("refs/(?:heads|remotes/[^/]+)/(.+)", full_name)
-    return found[1] if found else None
-
-
-def _own_line(full_name: str, version: Version, head: Version) -> str | None:
-    """Where a new run of a tag or of an old commit goes, so that it changes no branch's state."""
-    if full_name.startswith("refs/tags/"):
-        return full_name
-    is_old = not full_name and version.commit in head.ancestors
-    return f"refs/commits/{version.title}" if is_old else None
-
-
-def _check_known(
-    version: Version, index: Index, repository: Repository | None, tests: list[Test]
-) -> None:
-    if version.commit or list_runs(index, Filter(label=version.ref), 1).runs:
-        return
-    if any(test.name == version.ref for test in tests):
-        hint = f"a test's name comes after the commit, as in `release HEAD {version.ref}`"
-    elif not repository:
-        hint = "the suite is in no git repository"
-    elif version.is_shallow:
-        hint = "this is a shallow clone, so run `git fetch --unshallow --tags`"
-    else:
-        hint = "`git fetch --tags` may bring it"
-    message = f"{version.ref!r} is neither a commit nor the label of a run; {hint}"
-    raise Refusal(message, Code.COMMAND_LINE)
 
 
 def _tests(

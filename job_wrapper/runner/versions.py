@@ -1,4 +1,4 @@
-"""What a clone knows of a version: its commit, its ancestors, and its suite."""
+"""What a clone knows of a version: its commit, its ancestors, its branch and its suite."""
 
 import contextlib
 import re
@@ -8,7 +8,10 @@ from pathlib import Path
 
 from job_wrapper.analysis.versions import Version
 from job_wrapper.errors import Refusal
+from job_wrapper.history import Filter, Index, list_runs
+from job_wrapper.record.verdict import Code
 from job_wrapper.runner.git import Repository
+from job_wrapper.suite import Test
 
 
 def version_named(ref: str, repository: Repository | None) -> Version:
@@ -32,3 +35,35 @@ def suite_at(
         if repository and commit:
             files = [repository.copy_of(file, commit, Path(scratch)) or file for file in files]
         yield list(files)
+
+
+def branch_named(full_name: str) -> str | None:
+    """The branch in a ref such as refs/heads/main, or None for a tag or a commit."""
+    found = re.fullmatch("refs/(?:heads|remotes/[^/]+)/(.+)", full_name)
+    return found[1] if found else None
+
+
+def own_line(full_name: str, version: Version, head: Version) -> str | None:
+    """Where a new run of a tag or of an old commit goes, so that it changes no branch's state."""
+    if full_name.startswith("refs/tags/"):
+        return full_name
+    is_old = not full_name and version.commit in head.ancestors
+    return f"refs/commits/{version.title}" if is_old else None
+
+
+def check_known(
+    version: Version, index: Index, repository: Repository | None, tests: list[Test]
+) -> None:
+    """Refuse a version that is neither a commit nor the label of a run."""
+    if version.commit or list_runs(index, Filter(label=version.ref), 1).runs:
+        return
+    if any(test.name == version.ref for test in tests):
+        hint = f"a test's name comes after the commit, as in `release HEAD {version.ref}`"
+    elif not repository:
+        hint = "the suite is in no git repository"
+    elif version.is_shallow:
+        hint = "this is a shallow clone, so run `git fetch --unshallow --tags`"
+    else:
+        hint = "`git fetch --tags` may bring it"
+    message = f"{version.ref!r} is neither a commit nor the label of a run; {hint}"
+    raise Refusal(message, Code.COMMAND_LINE)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from job_wrapper.errors import Refusal
+from job_wrapper.errors import Refusal, Warn
 from job_wrapper.record import layout
 from job_wrapper.record.folder import RunFolder, finish_deletions
 from job_wrapper.record.home import home, run_folders
@@ -13,7 +13,7 @@ from job_wrapper.record.run import RunRecord
 from job_wrapper.record.summary import Summary, timestamp
 from job_wrapper.store.delivery import Delivery
 from job_wrapper.store.recovery import recover
-from job_wrapper.store.remote import Parts, RunStore, is_uri, keep
+from job_wrapper.store.remote import Parts, RunStore, Transfers, is_uri, keep
 
 Around = Callable[[RunRecord], contextlib.AbstractContextManager[None]]
 
@@ -45,9 +45,7 @@ def load(folder: RunFolder) -> RunRecord:
         raise Refusal(f"the summary in {folder.path} cannot be read: {error}") from None
 
 
-def load_each(
-    folders: Iterable[RunFolder], on_fault: Callable[[str], object]
-) -> Iterator[RunRecord]:
+def load_each(folders: Iterable[RunFolder], on_fault: Warn) -> Iterator[RunRecord]:
     """Load each run that can be read, so that a damaged one does not hide the others."""
     for folder in folders:
         try:
@@ -64,6 +62,20 @@ def open_run(reference: str, parts: Parts = Parts.RECORD) -> Iterator[RunRecord]
             yield copy
     else:
         yield load(find_local(reference))
+
+
+def open_runs(references: Iterable[str], transfers: Transfers) -> Iterator[RunRecord]:
+    """Yield those runs, or all of a store's, one at a time: a store may hold more than we can."""
+    for reference in references:
+        faults, is_empty = len(transfers.faults), True
+        if is_uri(reference):
+            with RunStore(reference, transfers=transfers) as store:
+                for record in store.finished_records():
+                    is_empty = False
+                    yield record
+        if is_empty and len(transfers.faults) == faults:  # It is here, or it has not finished.
+            with open_run(reference) as record:
+                yield record
 
 
 def uri_of(record: RunRecord) -> str | None:
@@ -88,7 +100,7 @@ def undelivered(record: RunRecord) -> list[str]:
     return Delivery.load(record.folder, record.summary).pending() if is_over else []
 
 
-def fetch(reference: str, to: Path | None, warn: Callable[[str], object]) -> tuple[str, Path]:
+def fetch(reference: str, to: Path | None, warn: Warn) -> tuple[str, Path]:
     """Put a stored run on record, and copy its files `to` a folder. Return its id and place."""
     with contextlib.ExitStack() as stack:
         if is_uri(reference):
@@ -107,7 +119,7 @@ def fetch(reference: str, to: Path | None, warn: Callable[[str], object]) -> tup
     return record.run_id, to.absolute() if to else folder.path
 
 
-def prunable(*, ingested: bool, on_fault: Callable[[str], object]) -> list[RunRecord]:
+def prunable(*, ingested: bool, on_fault: Warn) -> list[RunRecord]:
     """The runs that may go, oldest first. No store could give back what was ingested from files."""
     records = load_each(run_folders(), on_fault)
     return [r for r in records if ingested or not r.provenance or r.provenance.is_whole_record]
