@@ -18,7 +18,6 @@ from job_wrapper.analysis.versions import (
     of_branch,
     version_of,
 )
-from job_wrapper.analysis.waivers import Waiver
 from job_wrapper.record.run import RUNNING
 from job_wrapper.record.summary import timestamp
 from job_wrapper.record.verdict import Code, Status
@@ -45,6 +44,27 @@ class Question:
     branch: str | None = None  # None for the default one
     max_age: float | None = None  # of an ancestor's result that may stand, in seconds
     since: Version | None = None
+
+
+@dataclass(frozen=True)
+class Waiver:
+    """A person's word that a test's known failure does not block a release for a while."""
+
+    id: str
+    test: str
+    reason: str
+    who: str
+    made_at: str
+    until: str  # RFC 3339 in UTC, like `made_at`
+    branch: str | None = None  # None for every branch
+    # The waivers that this one ends. They are named, so that no clock decides which is the newer.
+    replaces: tuple[str, ...] = ()
+    is_shared: bool = False  # it is in a store, and not only on this machine
+
+    def sentence(self) -> str:
+        scope = f" on {self.branch}" if self.branch else ""
+        until = f"{self.until[:16].replace('T', ' ')} UTC"
+        return f"Waived{scope} by {self.who} until {until}: {self.reason}"
 
 
 @dataclass(frozen=True)

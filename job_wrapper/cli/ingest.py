@@ -7,8 +7,8 @@ from job_wrapper.cli import arguments as types
 from job_wrapper.cli.arguments import Parser
 from job_wrapper.errors import Refusal
 from job_wrapper.history import Index
+from job_wrapper.history.importing.ingest import ingest
 from job_wrapper.history.importing.sources import STANDARD_INPUT
-from job_wrapper.history.sync import ingest
 from job_wrapper.record.text import printable
 from job_wrapper.reporting.display import print_json, warn
 from job_wrapper.store.remote import is_uri

@@ -10,7 +10,7 @@ from typing import NoReturn
 from job_wrapper.cli import arguments as types
 from job_wrapper.cli.arguments import Parser
 from job_wrapper.errors import Refusal
-from job_wrapper.record.text import check_case_pattern
+from job_wrapper.record.case import check_case_pattern
 from job_wrapper.store.delivery import Destinations
 from job_wrapper.wrapper.plan import DEFAULT_TIMEOUT, Plan, Step
 from job_wrapper.wrapper.process.signals import Signals

@@ -3,11 +3,11 @@
 import argparse
 from dataclasses import asdict
 
-from job_wrapper.analysis.waivers import Waiver
+from job_wrapper.analysis.release import Waiver
 from job_wrapper.cli.arguments import Parser, days_or_hours
 from job_wrapper.cli.selection import add_suite_flag, has_suite, suite_files
 from job_wrapper.errors import Refusal
-from job_wrapper.history import Filter, Index, list_runs, open_history
+from job_wrapper.history import Filter, Index, ask_history, list_runs
 from job_wrapper.history.notes import LONGEST_REASON
 from job_wrapper.history.waivers import MOST_DAYS, end_waivers, waive
 from job_wrapper.masking.masker import Masker
@@ -21,7 +21,7 @@ def main(arguments: list[str]) -> int:
     options = _parse(arguments)
     masker = Masker.for_arguments(arguments)
     name, reason = masker.mask_name(options.name), printable(masker.mask_text(options.reason))
-    index = open_history(options.upload, [name], warn)
+    index = ask_history(options.upload, [name], warn, lambda index: index)
     if options.end:
         waivers = end_waivers(index, name, reason, options.branch, options.upload)
         if not waivers:

@@ -19,7 +19,7 @@ from job_wrapper.history.queries import (
     list_runs,
     states_of,
 )
-from job_wrapper.history.sync import ask_history, copy_records, open_history, read_store
+from job_wrapper.history.sync import ask_history, copy_records, read_store
 from job_wrapper.history.trends import metric_series
 
 __all__ = [
@@ -40,7 +40,6 @@ __all__ = [
     "list_tests",
     "metric_series",
     "notes_of",
-    "open_history",
     "read_store",
     "states_of",
 ]

@@ -10,13 +10,13 @@ from job_wrapper.analysis.release import (
     Evidence,
     Question,
     TestAnswer,
+    Waiver,
     answer_for,
     condition_of,
     decide,
     effect_of,
 )
 from job_wrapper.analysis.runs import Run
-from job_wrapper.analysis.waivers import Waiver
 from job_wrapper.history.baselines import open_regressions
 from job_wrapper.history.index import Index
 from job_wrapper.history.notes import acceptances_of

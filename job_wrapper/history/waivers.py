@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from pydantic import TypeAdapter, ValidationError
 
-from job_wrapper.analysis.waivers import Waiver
+from job_wrapper.analysis.release import Waiver
 from job_wrapper.history.index import Index
 from job_wrapper.history.notes import add_note, notes_of, who
 from job_wrapper.record.home import new_run_id

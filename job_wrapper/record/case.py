@@ -1,5 +1,6 @@
 """A case of a run. Every run loads this, and few need the record's other parts."""
 
+import re
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -54,3 +55,14 @@ class Case:
         return {
             key: value for key, value in values if key not in rare or value not in (None, False)
         }
+
+
+def check_case_pattern(pattern: str) -> str:
+    """Raises ValueError unless a user's pattern can find a case's name."""
+    try:
+        groups = re.compile(pattern).groupindex
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"{pattern[:200]!r} is not a regular expression: {error}") from None
+    if "name" not in groups:
+        raise ValueError(f"{pattern[:200]!r} needs a group for the case's name: (?P<name>...)")
+    return pattern

@@ -1,4 +1,4 @@
-"""Text from a log or a record: making it safe to show, and the patterns that search it."""
+"""Making text from a log or a record safe to show."""
 
 import re
 
@@ -13,14 +13,3 @@ def without_colours(text: str) -> str:
 
 def printable(text: str) -> str:
     return _UNPRINTABLE.sub("\ufffd", text)
-
-
-def check_case_pattern(pattern: str) -> str:
-    """Raises ValueError unless a user's pattern can find a case's name."""
-    try:
-        groups = re.compile(pattern).groupindex
-    except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"{pattern[:200]!r} is not a regular expression: {error}") from None
-    if "name" not in groups:
-        raise ValueError(f"{pattern[:200]!r} needs a group for the case's name: (?P<name>...)")
-    return pattern

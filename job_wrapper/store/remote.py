@@ -18,6 +18,7 @@ from pathlib import Path
 from job_wrapper.deadline import Deadline, no_deadline
 from job_wrapper.errors import UNDELIVERED, Refusal
 from job_wrapper.record import layout
+from job_wrapper.record.files import replace_file, to_json_bytes
 from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.home import folder_of, is_run_id, path_segment
 from job_wrapper.record.run import RunRecord
@@ -67,6 +68,11 @@ class Transfers:
 
 def is_uri(reference: str) -> bool:
     return "://" in reference
+
+
+def is_summary(name: str) -> bool:
+    """Whether a stored run's file of this name is its summary, final or so far."""
+    return name in (layout.SUMMARY, layout.RUNNING)
 
 
 class RunStore:
@@ -133,7 +139,7 @@ class RunStore:
         soon = min(self._end, time.monotonic() + _LISTING_SECONDS)
         task = Task("list" if is_deep else "browse", self.root)
         (listing,) = _or_refuse(self._courier.run([task], lambda: soon))
-        if not {layout.SUMMARY, layout.RUNNING} & listing.modified.keys():
+        if not any(map(is_summary, listing.modified)):
             raise Refusal(f"there is no run at {self.root}; a run's URI is UPLOAD_URI/NAME/RUN_ID")
         with tempfile.TemporaryDirectory(prefix=".fetch-", dir=near) as scratch:
             tasks = [
@@ -295,6 +301,13 @@ def merge(copy: RunFolder, into: RunFolder, parts: Parts = Parts.ALL) -> None:
         shutil.copytree(
             copy.artifacts, into.artifacts, copy_function=os.replace, dirs_exist_ok=True
         )
+
+
+def adopt(record: RunFolder, into: RunFolder, *, with_log: bool) -> None:
+    """Make the files of one of a job's machines the run's own, apart from its summary."""
+    if cases := record.cases_at_the_end():  # a lost machine was in the middle of one
+        replace_file(record / layout.CASES, to_json_bytes(cases))
+    merge(record, into, Parts.ALL if with_log else Parts.ALL & ~Parts.LOG)
 
 
 def keep(copy: RunRecord, uri: str, state: Path, label: str | None = None) -> RunFolder:

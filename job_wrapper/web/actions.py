@@ -14,7 +14,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from job_wrapper.analysis.waivers import Waiver
+from job_wrapper.analysis.release import Waiver
 from job_wrapper.backends import find_backend
 from job_wrapper.errors import USAGE, Refusal
 from job_wrapper.history import Filter, Index, baselines, list_runs, waivers

@@ -14,9 +14,9 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from job_wrapper import history
 from job_wrapper.analysis.comparison import Comparison
 from job_wrapper.analysis.regressions import Finding, Series
+from job_wrapper.analysis.release import Waiver
 from job_wrapper.analysis.runs import STATUSES, Run, fields_of
 from job_wrapper.analysis.states import State
-from job_wrapper.analysis.waivers import Waiver
 from job_wrapper.history import Filter, Page
 from job_wrapper.history.release import Group, Standing, standing_of
 from job_wrapper.record.case import Case

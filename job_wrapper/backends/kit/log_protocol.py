@@ -34,7 +34,7 @@ def record_lines(run_id: str, archive: bytes) -> Iterator[str]:
 def summary_in(log: bytes, run_id: str) -> Summary | None:
     """The run's own final summary, if this piece of its log has it."""
     for text in _SUMMARY.findall(log):
-        with contextlib.suppress(ValueError, TypeError, RecursionError):
+        with contextlib.suppress(ValueError, TypeError):
             if (summary := Summary.from_json(text)).run_id == run_id and summary.outcome:
                 return summary
     return None

@@ -11,8 +11,7 @@ from job_wrapper.backends.sagemaker.storage import Bucket, is_safe
 from job_wrapper.errors import Refusal
 from job_wrapper.record.folder import RunFolder
 from job_wrapper.record.summary import Outcome, Summary, timestamp
-from job_wrapper.store.instances import adopt, is_summary
-from job_wrapper.store.remote import Parts, RunStore, merge
+from job_wrapper.store.remote import Parts, RunStore, adopt, is_summary, merge
 
 _RECORDS_AT_ONCE = 4  # each takes a process
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
 from pydantic import WithJsonSchema as Schema
 
+from job_wrapper.record.case import check_case_pattern
 from job_wrapper.record.metric_units import parse_quantity
-from job_wrapper.record.text import check_case_pattern
 from job_wrapper.suite.faults import quoted
 from job_wrapper.units import as_limit, parse_duration, parse_size
 
