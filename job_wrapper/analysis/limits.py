@@ -160,7 +160,7 @@ class _Report:
         return pattern.startswith(f"{name}.") and not self._is_of_another_case(pattern, name)
 
     def _is_of_another_case(self, metric: str, case: str) -> bool:
-        """As `read.v2.time` is of the case `read.v2`, and not of `read`."""
+        """Whether a longer case owns the metric, as `read.v2` owns `read.v2.time`."""
         return any(metric.startswith(each) for each in self._finished if len(each) > len(case) + 1)
 
 

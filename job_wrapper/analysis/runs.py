@@ -176,7 +176,7 @@ values_of = attrgetter(*COLUMNS)  # gives a run's row
 
 
 def fields_of(value: object) -> dict[str, Any]:
-    """Like `vars`, which a run's slots do not serve."""
+    """The fields by name. `vars` cannot give them, since a run has slots."""
     return {key: getattr(value, key) for key in COLUMNS} if isinstance(value, Run) else vars(value)
 
 
@@ -191,7 +191,7 @@ def place_no_later_than(runs: Iterable[Run], arrival: float) -> None:
 
 
 def rebuilds(commits: Iterable[str | None]) -> Iterator[bool]:
-    """For each build's commit, oldest first: whether its branch had already moved on from it."""
+    """Whether the branch had already moved on from each build's commit, oldest first."""
     seen, newest = set(), None
     for commit in commits:
         if commit and commit not in seen:

@@ -29,7 +29,7 @@ _LIKE_THE_TRACE = re.compile(r"\++ ")
 
 
 def log_lines(log: bytes) -> list[str]:
-    """As a terminal would have left them: no colours, and only the last state of a progress bar."""
+    """The lines as a terminal leaves them: no colours, and a progress bar's last state alone."""
     lines = without_colours(log.decode(errors="replace")).split("\n")
     return [line.rstrip("\r").rpartition("\r")[2] for line in lines]
 

@@ -129,6 +129,6 @@ def _line_start(data: bytes, at: int) -> int:
 
 
 def _line_end(data: bytes, at: int) -> int:
-    """Just past the line's end, which must be in `data`."""
+    """The position just past the line's end, which must be in `data`."""
     match = re.compile(_LINE_END).search(data, at)
     return match.end() if match else len(data)

@@ -94,7 +94,7 @@ def held_open(path: Path) -> Iterator[None]:
 
 
 def _open(path: Path) -> sqlite3.Connection | None:
-    """None unless the file is a sound index of this version."""
+    """Open the file, or return None unless it is a sound index of this version."""
     if not path.exists():
         return None
     database = sqlite3.connect(path, timeout=_WAIT_SECONDS, isolation_level=None)

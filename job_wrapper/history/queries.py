@@ -94,7 +94,7 @@ def find_run(index: Index, run_id: str) -> Run | None:
 
 
 def export_runs(index: Index, wanted: Filter) -> Iterator[dict[str, Any]]:
-    """Newest first: each run's summary, with the fields of `Run` and `measurements` by name."""
+    """Each run's summary, newest first, with the fields of `Run` and `measurements` by name."""
     columns, cursor = f"summary, measurements, {RUN_COLUMNS}", None
     while True:
         condition, values = wanted.condition(cursor)

@@ -59,6 +59,6 @@ def new_name(generation: int) -> str:
 
 
 def generation_of(name: str) -> int | None:
-    """None if that is no segment's name."""
+    """The generation that a segment's name gives, or None if it is no segment's name."""
     number = name.partition("-")[0]
     return int(number) if number.isdecimal() and name.endswith(_SUFFIX) else None

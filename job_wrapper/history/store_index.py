@@ -148,7 +148,7 @@ def _is_worth_merging(shelf: Shelf) -> bool:
 
 
 def _ahead(work: Callable[[Given], Made], items: Iterable[Given]) -> Iterator[Made]:
-    """Like `map`, with a few items under way at once. An executor's threads would delay an exit."""
+    """Map with a few items under way at once. An executor's threads would delay an exit."""
 
     def fulfil(future: Future[Made], item: Given) -> None:
         try:

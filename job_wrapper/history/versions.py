@@ -40,7 +40,7 @@ class TestComparison:
 
 
 def tested_versions(index: Index) -> list[TestedVersion]:
-    """Newest first. A rebuild of an old commit does not make it newer."""
+    """The versions that have runs, newest first. A rebuild does not make an old commit newer."""
     query = """
         SELECT line, label, git_commit, started_at, branch, min(position) AS first FROM runs
         WHERE kind = 'test' GROUP BY line, label, git_commit ORDER BY first DESC

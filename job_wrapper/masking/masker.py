@@ -149,7 +149,7 @@ class Masker:
         return token
 
     def mask_results(self, value: Any, key: str = "") -> Any:
-        """Like `mask_json`, for results that have been parsed."""
+        """Mask results that have been parsed, by the rules of `mask_json`."""
         if isinstance(value, dict):
             return {
                 k if _OUR_KEYS.fullmatch(k) else self.mask_name(k): self.mask_results(item, k)

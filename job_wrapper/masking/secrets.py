@@ -253,5 +253,5 @@ def _as_bash_traces(word: str) -> str:
 
 
 def _with_octal_escapes(raw: bytes) -> str:
-    """As bash traces text that its locale cannot print."""
+    """The bytes as bash traces them where its locale cannot print them."""
     return "".join(chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}" for byte in raw)

@@ -100,7 +100,7 @@ def median(numbers: Sequence[float]) -> float:
 
 
 def thinned(samples: Sequence[float]) -> tuple[float, ...]:
-    """At most MOST_SAMPLES, in their order, at even ranks so that the quantiles are kept."""
+    """Keep at most MOST_SAMPLES, in their order, at even ranks so that the quantiles stay."""
     if len(samples) <= MOST_SAMPLES:
         return tuple(samples)
     ranked = sorted(range(len(samples)), key=samples.__getitem__)
@@ -134,7 +134,7 @@ class Declarations:
         return Declaration(**settings) if settings else _UNDECLARED
 
     def applied_to(self, metric: Metric, prefix: str = "") -> Metric:
-        """For a duration that we measure ourselves, whose unit is beyond doubt."""
+        """Give a duration that we measured its declared direction and threshold, but no unit."""
         _, better, threshold = self.of(prefix + metric.name)
         direction = None if better == "none" else better or metric.better
         return replace(metric, better=direction, threshold=threshold)

@@ -41,7 +41,7 @@ def ready(request: RunRequest) -> RunRequest:
 
 
 def all_ready(requests: Sequence[RunRequest]) -> list[RunRequest]:
-    """Like `ready`, with one Refusal for all the tests, so that none starts unless all can."""
+    """Make every request `ready`, or raise one Refusal, so that none starts unless all can."""
     given, refused = [], []
     for request, commit in zip(requests, commits_of(requests), strict=True):
         try:

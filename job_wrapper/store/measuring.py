@@ -58,7 +58,7 @@ def measure(
 
 
 def measure_leftovers(recorder: Recorder, *, in_a_hurry: bool = False) -> None:
-    """For a run whose wrapper was killed or lost, from the files that it left."""
+    """Measure a run whose wrapper was killed or lost, from the files that it left."""
     folder = recorder.folder
     if isinstance(stored := folder.read_json(layout.MEASURED), dict):
         if layout.MEASURED not in recorder.delivery.unscreened:

@@ -274,7 +274,7 @@ def _noise_band(finding: Finding) -> tuple[float, float] | None:
 def _stretches(
     bands: Sequence[tuple[float, float] | None], axis: _YAxis, width: float
 ) -> Iterator[tuple[float, int, tuple[int, int]]]:
-    """For each row of builds with the same band: where it starts, their number, and its edges."""
+    """The start, length and edges of each row of builds that share a band."""
     edges = (band and (round(axis.place(band[0])), round(axis.place(band[1]))) for band in bands)
     left = float(LEFT)
     for band, builds in itertools.groupby(edges):

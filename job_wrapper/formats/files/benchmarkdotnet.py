@@ -35,7 +35,7 @@ def _name(entry: dict[str, Any]) -> str:
 
 
 def _job(entry: dict[str, Any]) -> str:
-    """From `Type.Method: Job-QWERTY(Runtime=.NET 8.0) [N=1]`, whose letters are made up."""
+    """The job in `Type.Method: Job-QWERTY(Runtime=.NET 8.0) [N=1]`, less its made-up letters."""
     job = entry["DisplayInfo"].partition(": ")[2].partition(" [")[0]
     return re.sub(r"^Job-[A-Z]+", "Job", job)
 

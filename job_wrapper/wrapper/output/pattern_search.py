@@ -25,7 +25,7 @@ Hit = tuple[int, Groups]
 
 
 def named_groups(pattern: re.Pattern[str], line: str, offset: int = 0) -> Groups | None:
-    """None unless the pattern finds a name in line[offset:]."""
+    """The groups of the match in line[offset:], or None unless the pattern finds a name."""
     if (match := pattern.search(line[offset:])) and (match["name"] or "").strip():
         found = (key for key, text in match.groupdict().items() if text is not None)
         return {key: (offset + match.start(key), offset + match.end(key)) for key in found}

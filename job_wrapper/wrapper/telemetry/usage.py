@@ -36,7 +36,7 @@ class TreeUsage(NamedTuple):
         return sum(map(_proportional_bytes, self.processes))
 
     def allocated_bytes(self) -> int:
-        """As `resident_bytes`, but without mapped files, whose pages the kernel can drop."""
+        """The resident bytes less mapped files, whose pages the kernel can drop."""
         return sum(map(_allocated_bytes, self.processes))
 
     def proportional_allocated_bytes(self) -> int:
