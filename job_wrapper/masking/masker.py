@@ -8,9 +8,9 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from job_wrapper.masking.searching import Needles
+from job_wrapper.masking.searching import Needles, spans_of, unfinished_from
 from job_wrapper.masking.secrets import NO_DIGEST, NO_PORT, find_secrets, forms_of, in_base64
-from job_wrapper.masking.wrapped import WrappedBase64, unfinished_from
+from job_wrapper.masking.wrapped import WrappedBase64
 from job_wrapper.record.aliases import ALIAS, alias_of
 from job_wrapper.record.context import RecordedTest
 
@@ -182,10 +182,7 @@ class Masker:
     def _known_spans(self, data: bytes) -> Iterator[tuple[int, int]]:
         found = self._needles.found_in(data)
         for form in self._forms.intersection(found):
-            start = data.find(form)
-            while start >= 0:
-                yield start, start + len(form)
-                start = data.find(form, start + 1)
+            yield from spans_of(form, data)
         yield from self._wrapped.spans(data, found)
 
     def undecided_from(self, data: bytes) -> int:

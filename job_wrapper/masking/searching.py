@@ -8,7 +8,7 @@ import collections
 import ctypes
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 _WORTH_THE_CALL = 4096
 _WORD = re.compile(rb"[A-Za-z0-9]{12,}")
@@ -92,3 +92,19 @@ def _sieve(data: bytes, alphabet: bytes) -> bytes:
         end = sample.index(0, start)
         parts.append(data[max(0, start - 1) * _STRIDE : end * _STRIDE])
     return b"\0".join(parts)
+
+
+def spans_of(form: bytes, data: bytes) -> Iterator[tuple[int, int]]:
+    """Each place where the data has `form`, those that overlap too."""
+    start = data.find(form)
+    while start >= 0:
+        yield start, start + len(form)
+        start = data.find(form, start + 1)
+
+
+def unfinished_from(data: bytes, form: bytes, shortest: int = 1) -> int:
+    """Where the data ends in the start of `form`, or its length if it does not."""
+    start = data.find(form[:shortest], max(0, len(data) - len(form) + 1))
+    while start >= 0 and not form.startswith(data[start:]):
+        start = data.find(form[:shortest], start + 1)
+    return start if start >= 0 else len(data)

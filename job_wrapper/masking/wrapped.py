@@ -1,12 +1,16 @@
 """Finding a secret's base64 after line breaks have cut it, as the `base64` command does."""
 
+import bisect
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-# A line break may be followed by indentation, or be escaped as it is in JSON.
-_BREAK = rb"(?:\s|\\[rn]?)"
-# Encoders write lines of 60 characters or more, so no two breaks fall within two such clues.
-_LONGEST_CLUE = 24
+from job_wrapper.masking.searching import spans_of, unfinished_from
+
+# A line break may be followed by indentation, and both may be escaped as they are in JSON.
+_BREAK = rb"((?:\s|\\[rnt]?)+)"
+# In lines of twice this length or more, no two breaks fall within a form's two clues.
+_LONGEST_CLUE = 20
 # Many lines end in a shorter start by chance, and holding those back would delay a live log.
 _SHORTEST_HELD = 4
 
@@ -24,29 +28,41 @@ class WrappedBase64:
                 self.clues.setdefault(clue, set()).add(form)
 
     def spans(self, data: bytes, found: Iterable[bytes]) -> Iterator[tuple[int, int]]:
-        """`found` has the clues that are in the data."""
-        for form in {form for clue in found for form in self.clues.get(clue, ())}:
-            pattern = (_BREAK + b"*").join(re.escape(bytes([byte])) for byte in form)
-            yield from (match.span() for match in re.finditer(pattern, data))
+        """Where the forms are, whole or cut. `found` has the clues that are in the data."""
+        forms = {form for clue in found for form in self.clues.get(clue, ())}
+        if not forms:
+            return
+        joined = _Joined(data)
+        for form in forms:
+            # After a backslash, the first letter of a whole form can look like an escape.
+            yield from spans_of(form, data)
+            for start, end in spans_of(form, joined.text):
+                yield joined.position(start), joined.position(end - 1) + 1
 
     def undecided_from(self, data: bytes) -> int:
         """Where the tail begins that more data could turn into one of the forms."""
         start = max(0, len(data) - self._reach)
-        tail = re.sub(_BREAK, b"", data[start:])
-        begun = [
-            at
-            for form in self._forms
-            if (at := unfinished_from(tail, form, _SHORTEST_HELD)) < len(tail)
-        ]
-        if not begun:
+        # Every chunk comes here, and this way of joining lines is much faster than `_Joined`.
+        rough = data[start:].replace(b"\\n", b"").replace(b"\\r", b"").replace(b"\\t", b"")
+        if self._begun_at(rough.translate(None, b" \t\n\v\f\r\\")) is None:
             return len(data)
-        kept = [match for match in re.finditer(_BREAK + b"|(.)", data[start:]) if match[1]]
-        return start + kept[min(begun)].start()
+        joined = _Joined(data[start:])
+        begun = self._begun_at(joined.text)
+        return len(data) if begun is None else start + joined.position(begun)
+
+    def _begun_at(self, text: bytes) -> int | None:
+        starts = (unfinished_from(text, form, _SHORTEST_HELD) for form in self._forms)
+        return min((start for start in starts if start < len(text)), default=None)
 
 
-def unfinished_from(data: bytes, form: bytes, shortest: int = 1) -> int:
-    """Where the data ends in the start of `form`, or its length if it does not."""
-    start = data.find(form[:shortest], max(0, len(data) - len(form) + 1))
-    while start >= 0 and not form.startswith(data[start:]):
-        start = data.find(form[:shortest], start + 1)
-    return start if start >= 0 else len(data)
+class _Joined:
+    """Some data without its line breaks, and the way back to positions in that data."""
+
+    def __init__(self, data: bytes) -> None:
+        parts = re.split(_BREAK, data)
+        self.text = b"".join(parts[::2])
+        self._ends = list(itertools.accumulate(map(len, parts[::2])))
+        self._removed = list(itertools.accumulate(map(len, parts[1::2]), initial=0))
+
+    def position(self, at: int) -> int:
+        return at + self._removed[bisect.bisect_right(self._ends, at)]

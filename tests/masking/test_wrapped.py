@@ -22,14 +22,16 @@ def wrapped(secret, before, width=76, line_break="\n"):
 
 
 @pytest.mark.parametrize("kind", SECRETS)
-@pytest.mark.parametrize(("width", "line_break"), [(76, "\n"), (64, "\r\n"), (60, "\n    ")])
+@pytest.mark.parametrize(
+    ("width", "line_break"), [(76, "\n"), (64, "\r\n"), (60, "\n    "), (40, "\n"), (76, "\\n\\t")]
+)
 def test_a_break_anywhere_hides_nothing_from_the_mask(kind, width, line_break):
     masker = Masker([secret := SECRETS[kind]])
     for before in range(60):
         on_one_line = masker.mask(wrapped(secret, before, 9999))
         masked = masker.mask(wrapped(secret, before, width, line_break))
         assert b"***" in masked
-        assert b"".join(masked.split()) == on_one_line.strip()
+        assert masked.replace(line_break.encode(), b"") == on_one_line.strip()
 
 
 @pytest.mark.parametrize("kind", SECRETS)
@@ -50,6 +52,13 @@ def test_a_stream_gives_away_at_most_three_more_characters(kind, line_break, siz
 def test_a_line_that_ends_like_the_start_of_a_secret_is_not_held_back():
     line = b"done " + base64.b64encode(SECRETS["token"].encode())[:3] + b"\n"
     assert MaskedStream(Masker([SECRETS["token"]])).feed(line) == line
+
+
+def test_a_form_is_masked_where_it_overlaps_itself_or_follows_a_backslash():
+    assert Masker(["abc" * 4]).mask(base64.b64encode(b"abc" * 7)) == b"***"
+    form = base64.b64encode(b"..gunter2222")[3:]
+    assert form.startswith(b"n")
+    assert Masker(["gunter2222"]).mask(b"\\" + form) == b"\\***"
 
 
 def test_base64_without_the_secret_stays_whole():
