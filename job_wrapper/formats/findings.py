@@ -23,7 +23,7 @@ class Findings(Measured):
 
 
 def find_metrics(
-    files: Iterable[tuple[str, bytes]] = (),
+    files: Sequence[tuple[str, bytes]] = (),
     printed: Iterable[Report] = (),
     cases: Iterable[Case] = (),
     declarations: Mapping[str, Mapping[str, Any]] | None = None,
@@ -34,14 +34,15 @@ def find_metrics(
 
     A name counts once: the files come first, then the log, then the cases. Nothing in them makes
     this raise, but a declaration that Declarations refuses does. The declarations have
-    `prefix` in front of each name. `missing` says which results could not be had.
+    `prefix` in front of each name. `missing` says which files could not be had.
     """
     declared = Declarations(declarations or {})
     found = Findings()
     in_files = _in_files(files)
-    read = {name for name, report in in_files if report.readings}
-    unread = {name for name, report in in_files if report.messages}
-    found.lacks_a_file = bool(read and (missing or (unread and len(read | unread) > 1)))
+    # The whole entries of a lone file are all that it had to say under their names.
+    speaks_for_itself = len(files) == 1 and any(report.readings for _, report in in_files)
+    has_gaps = any(report.messages for _, report in in_files)
+    found.lacks_a_file = bool(missing) or (has_gaps and not speaks_for_itself)
     named: dict[str, list[Reading]] = {}
     for sources in (in_files, [("The log", each) for each in printed]):
         named |= _by_name(sources, named, found)
@@ -53,8 +54,8 @@ def find_metrics(
     return found
 
 
-def _in_files(files: Iterable[tuple[str, bytes]]) -> list[tuple[str, Report]]:
-    if not (files := list(files)):
+def _in_files(files: Sequence[tuple[str, bytes]]) -> list[tuple[str, Report]]:
+    if not files:
         return []
     # Readers load on use, here and below, because most short runs need none.
     from job_wrapper.formats.recognition import read_file

@@ -70,7 +70,7 @@ class Measured:
     unjudged: list[str] = field(default_factory=list)
     from_cases: list[str] = field(default_factory=list)  # Only a printed case gave these names.
     gaps: list[str] = field(default_factory=list)  # Each sentence says why names may be missing.
-    # One results file was read and another was not, which may have had the same names.
+    # A results file was not read, and may have had a name that another source gave.
     lacks_a_file: bool = False
 
     def add(self, other: "Measured", prefix: str = "") -> None:

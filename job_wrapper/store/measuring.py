@@ -18,20 +18,24 @@ WORKLOAD_STARTS = "### Starting entrypoint ###"
 # A cancel leaves seconds, and a MiB of plain JSON can take one.
 _MOST_BYTES_IN_A_HURRY = 1 << 20
 _LOG_SECONDS_IN_A_HURRY = 0.5
+_NOT_SCANNED = "There was no time to read the results that were printed."
 
 
 def measure(
     recorder: Recorder,
-    printed: Sequence[Report],
+    printed: Sequence[Report] | None,
     cases: Sequence[Case],
     gaps: Iterable[str] = (),
     *,
     in_a_hurry: bool = False,
 ) -> None:
-    """The results files are in the record by now, masked. `gaps` say which are missing."""
+    """The results files are in the record by now, masked. `gaps` say which are missing.
+
+    `printed` is None if there was no time to scan the output.
+    """
     missing = list(gaps)
     files = list(_results_files(recorder, missing, in_a_hurry))
-    if not (files or printed or cases or missing):
+    if not (files or printed or cases or missing or printed is None):
         recorder.note_measurements({})
         return
     # Most short runs report nothing, and do not load the readers.
@@ -39,10 +43,13 @@ def measure(
 
     declared, prefix = recorder.test.declared_metrics, recorder.test.metric_prefix
     try:
-        found = find_metrics(files, printed, cases, declared, prefix, missing)
+        found = find_metrics(files, printed or (), cases, declared, prefix, missing)
     except MemoryError:
         missing.append("There was not enough memory to read the results.")
-        found = Findings(gaps=missing)
+        found = Findings(gaps=[*missing])
+    if printed is None:
+        missing.append(_NOT_SCANNED)
+        found.gaps.append(_NOT_SCANNED)
     if layout.RESULTS in recorder.delivery.unscreened:
         recorder.save_unscreened(found)
         return
@@ -109,10 +116,11 @@ def _results_files(
             if (size := path.stat().st_size) > room:
                 gaps.append(f"{name} is kept but not read, because {why}.")
                 continue
-            if not size and path != recorder.folder.results_path:
+            content = path.read_bytes()
+            if (not content or content.isspace()) and path != recorder.folder.results_path:
                 gaps.append(f"{name} is empty.")  # A tool leaves that when its export fails.
                 continue
             room -= size
-            yield name, path.read_bytes()
+            yield name, content
         except (OSError, MemoryError) as error:
             gaps.append(f"{name} could not be read: {error!r}.")

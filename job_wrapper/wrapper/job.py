@@ -344,9 +344,7 @@ class _Job:
         self.collector.collect(copying)
         printed = [] if summary.workload_time_taken is None else self.output.printed
         gaps = self.collector.gaps
-        if printed is None:
-            gaps.append("There was no time to read the results that were printed.")
-        measure(recorder, printed or (), cases, gaps, in_a_hurry=bool(self.signals.cancelled_by))
+        measure(recorder, printed, cases, gaps, in_a_hurry=bool(self.signals.cancelled_by))
         self.count_total_time()
         recorder.complete()
 

@@ -48,11 +48,13 @@ def test_results_that_are_not_json_break_a_glob(shell, suite):
     assert shell("test").code == 41
 
 
+CUT_ALIKE = """printf '{"a": {"time": 1}, "b": ' | tee a.json >b.json"""
 SHARDS = {
     "both whole": ("""echo '{"time": 2}' >b.json""", 0),
     "one cut off": ("""printf '{"time": 9' >b.json""", 41),
     "one not JSON": ("echo out of memory >b.json", 41),
     "one empty": ("touch b.json", 41),
+    "one blank": ("echo >b.json", 41),
     "one missing": ("true", 41),
 }
 
@@ -68,6 +70,13 @@ def test_one_results_file_does_not_answer_for_another(shell, suite, kind, is_sta
         suite(t={"run": run, "expect": {"time": {"max": 5}}})
     ran = shell("test")
     assert (ran.code, "b.json" in shell.record()["verdict"]["reason"]) == (code, bool(code))
+
+
+@pytest.mark.parametrize("write", ["true", "echo out of memory >a.json", CUT_ALIKE])
+def test_nothing_else_answers_for_results_files_that_are_all_unread(shell, suite, write):
+    run = {"script": f"{GOOD}; {write}", "results": ["?.json"]}
+    suite(t={"run": run, "expect": {"a.time": {"max": 5}}})
+    assert shell("test").code == 41
 
 
 def test_the_whole_entries_of_the_only_results_file_answer_an_exact_limit(shell, suite):
