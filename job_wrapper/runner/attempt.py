@@ -10,8 +10,7 @@ from dataclasses import replace
 
 from job_wrapper.backends import Backend, CredentialsRefused, Fault, Job
 from job_wrapper.backends.contract import OutOfMemory
-from job_wrapper.backends.kit import log_protocol
-from job_wrapper.errors import UNDELIVERED, Refusal
+from job_wrapper.errors import Refusal
 from job_wrapper.record.context import Context, Origin
 from job_wrapper.record.home import fallback_warning
 from job_wrapper.record.log import LogWriter, put_back_if_needed, set_aside
@@ -20,20 +19,18 @@ from job_wrapper.record.run import RunRecord
 from job_wrapper.record.summary import Outcome, Summary, timestamp
 from job_wrapper.record.verdict import Code, Verdict
 from job_wrapper.runner.ci_step import tags_for
+from job_wrapper.runner.collect import collect_from_backend, collect_from_store
 from job_wrapper.runner.expiry import expiry_warnings
 from job_wrapper.runner.job_control import JobControl
 from job_wrapper.runner.pace import PaceWatch
-from job_wrapper.runner.poll import RETURNED_RECORD, Poller, Relay
+from job_wrapper.runner.poll import Poller, Relay
 from job_wrapper.runner.publish import Publisher, Trouble
 from job_wrapper.runner.request import RunRequest
 from job_wrapper.runner.session import Session
-from job_wrapper.store.archive import unpack
-from job_wrapper.store.delivery import Destinations
 from job_wrapper.store.handles import send_handle, was_cancelled_at
 from job_wrapper.store.measuring import measure_leftovers
 from job_wrapper.store.recorder import Recorder
 from job_wrapper.store.recovery import recover
-from job_wrapper.store.remote import Parts, RunStore, merge
 from job_wrapper.suite import Test
 from job_wrapper.wrapper.checkout import with_checkout
 from job_wrapper.wrapper.plan import Plan
@@ -123,7 +120,7 @@ class AttemptRunner:
         with contextlib.ExitStack() as stack:
             if backend.is_remote:
                 stack.enter_context(self._session.if_abandoned(lambda: self._last_words(control)))
-            with self._session.stopping_with(control.stop_for_cancel), contextlib.closing(pace):
+            with self._session.stopping_with(control.stop_for_cancel), pace:
                 trouble, platform_message = self._follow(backend, job, control, poller)
             if log:
                 log.close()
@@ -297,50 +294,3 @@ class AttemptRunner:
     def _cancelled_by(self) -> int:
         from_another_shell = self._folder.cancel_was_requested
         return self._session.cancel_signal or (signal.SIGTERM if from_another_shell else 0)
-
-
-def collect_from_store(recorder: Recorder, from_log: Summary | None, seconds: float) -> None:
-    """If the store lacks the record, the summary line and the rest of the log stand in for it."""
-    try:
-        stored = _download(recorder, seconds)
-    except Refusal as refusal:
-        stored = None
-        if refusal.exit_code == UNDELIVERED:
-            recorder.announce(f"The record could not be fetched: {refusal}")
-            if not from_log:  # the true record may be there, and ours must not replace it
-                recorder.delivery.destinations = Destinations()
-    if summary := stored or from_log:
-        recorder.summary = summary
-        recorder.delivery.take_over(summary, is_stored=bool(stored))
-    # This comes after the account of what the store has, so that what it lacks is sent from here.
-    _collect_from_log(recorder)
-
-
-def collect_from_backend(recorder: Recorder, summary: Summary) -> None:
-    """The back end has put the record into the folder. The store has none of it yet."""
-    recorder.summary = summary
-    _collect_from_log(recorder)
-    recorder.screen_artifacts()
-
-
-def _collect_from_log(recorder: Recorder) -> None:
-    archive = recorder.folder / RETURNED_RECORD
-    try:
-        unpack(
-            archive, recorder.folder, log_protocol.MOST_EXPANSION * log_protocol.MOST_RECORD_BYTES
-        )
-    except FileNotFoundError:
-        return
-    except ValueError as error:
-        recorder.warn(f"The record in the job's log could not be read: {error}.")
-    archive.unlink()
-
-
-def _download(recorder: Recorder, seconds: float) -> Summary | None:
-    if not (uri := recorder.delivery.run_uri):
-        return None
-    folder = recorder.folder
-    with RunStore(uri, seconds) as store, store.download(Parts.ALL, near=folder.path) as copy:
-        # The log that we relayed is longer than the last MiB that a lost job has sent.
-        merge(copy.folder, folder, Parts.ALL if copy.summary.outcome else Parts.ALL & ~Parts.LOG)
-    return copy.summary if copy.summary.outcome else None

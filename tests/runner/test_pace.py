@@ -55,7 +55,7 @@ def test_on_a_fresh_agent_silent_cases_are_named_while_they_run(shell, suite):
 
 def test_a_store_that_hangs_does_not_hold_up_a_cancel(shell, suite, s3):
     def is_looking():
-        return any(pace.__name__ in each.cmdline() for each in shell.processes())
+        return any("usual_times" in " ".join(each.cmdline()) for each in shell.processes())
 
     suite(one="sleep 100")
     with faulty_proxy(s3.url, lambda request: "hang" if request.command == "GET" else None) as url:
@@ -74,14 +74,16 @@ def past(shell, suite):
 
 
 def test_only_comparable_runs_count(shell, past, monkeypatch, capsys):
+    from job_wrapper.runner import usual_times
+
     monkeypatch.setenv("JOB_WRAPPER_HOME", str(shell.home))
-    monkeypatch.setattr(pace, "cancel_on_news", lambda *_, **__: None)
+    monkeypatch.setattr(usual_times, "cancel_on_news", lambda *_, **__: None)
     monkeypatch.setattr("tempfile.tempdir", None)
     first, context = past
     hardware = {key: context[key] for key in ("cpu", "gpu", "memory")}
 
     def found(run_id, **changes):
-        pace.main(run_id, "", json.dumps(hardware | changes), str(shell.root))
+        usual_times.main(run_id, "", json.dumps(hardware | changes), str(shell.root))
         return len(capsys.readouterr().out.splitlines())
 
     assert found(first.name) == 0
