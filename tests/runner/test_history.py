@@ -70,7 +70,9 @@ def test_a_reused_stage_is_as_regressed_as_when_it_ran(shell, suite):
 
 def test_a_jailed_test_keeps_its_step_unless_asked(shell, suite):
     suite(rotten="false", sound="true")
-    assert [shell("test", "rotten").code for _ in range(3)] == [40] * 3
+    runs = [shell("test", "rotten") for _ in range(3)]
+    assert [run.code for run in runs] == [40] * 3
+    assert "rotten is now jailed" in runs[-1].stdout
     assert state(shell) == "jailed"
     assert "rotten" in shell("buildkite").stdout
     assert "rotten" not in shell("buildkite", "--no-include-jailed").stdout
@@ -83,7 +85,9 @@ def test_reproducing_a_failure_does_not_jail_the_test(shell, suite):
     assert [shell("rerun", "last").code for _ in range(2)] == [40, 40]
     assert state(shell) == "failing"
     (shell.dir / "broken").unlink()
-    assert (shell("rerun", "last").code, state(shell)) == (0, "passing")
+    mended = shell("rerun", "last")
+    assert (mended.code, state(shell)) == (0, "passing")
+    assert "one is now passing" in mended.stdout
 
 
 def test_a_rerun_on_an_older_commit_clears_nothing(shell, suite):
@@ -151,6 +155,7 @@ def test_the_log_of_several_tests_is_ingested_with_each_ones_cases(shell, suite)
     shutil.rmtree(shell.home)
     faults = shell("ingest", "build.log", "--json").objects[0]["faults"]
     assert len(faults) == 1, "the stage's run has no name"
+    assert "1 fault(s)" in shell("ingest", "build.log").stdout
     records = [shell.record(run["run_id"]) for run in shell("runs", "--json").objects[:2]]
     found = [(each["name"], each["outcome"], each["cases"][0]["name"]) for each in records]
     assert found == [("one", "success", "a"), ("two", "failed", "b")]

@@ -32,7 +32,9 @@ def test_a_reused_stage_is_judged_by_its_real_names(shell, suite):
     stage = {"name": "s", "script": WRITE, "cache": True, "inputs": ["given"]}
     suite(t={"run": SECRETS, "stages": [stage], "expect": {"s.ord*": {"max": 10}}})
     assert shell("test").code == 0
-    assert (shell("test").code, shell.record()["stages"][0]["state"]) == (0, "reused")
+    again = shell("test")
+    assert (again.code, shell.record()["stages"][0]["state"]) == (0, "reused")
+    assert "reused" in again.stdout + again.stderr
 
 
 @pytest.mark.parametrize(("then", "code"), [("sleep 60", 0), ("true", 41)])

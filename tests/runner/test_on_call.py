@@ -70,6 +70,7 @@ def test_rerun_failed_repeats_each_failure_of_the_invocation_once(shell, suite):
     assert (again.code, [summary["name"] for summary in again.summaries]) == (0, ["bad", "retried"])
     idle = shell("rerun", "--failed")
     assert (idle.code, idle.summaries) == (0, [])
+    assert "nothing to repeat" in idle.stderr
 
 
 def test_rerun_of_a_plain_run(shell):

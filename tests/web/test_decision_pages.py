@@ -204,6 +204,7 @@ def test_after_back_the_list_names_the_version_that_is_shown(browser, url, proje
     browser.open(url)
     choose(browser, "ref", project.commits[TAGGED])
     browser.wait_for("[data-answer=ready]")
+    browser.wait_for("h1", "Ready")
 
     browser.driver.back()
 

@@ -128,6 +128,7 @@ def test_a_kept_service_stays_until_it_is_torn_down(shell, suite):
     wait_for(lambda: not shell.processes())
     again = shell("teardown", "last", "--json")
     assert (again.code, again.objects) == (0, [])
+    assert "nothing to tear down" in shell("teardown", "last").stdout
 
 
 def test_a_kept_service_ends_by_itself(shell, suite):
@@ -174,7 +175,7 @@ def test_a_regression_is_a_gate_and_the_run_is_not_over_before_its_teardown(shel
     looking = service(script=f"trap 'ls {shell.home}/runs/*/*.json >seen' TERM; {SERVER} & wait")
     suite(whole={"stages": [looking, measure], "fail_on_regression": True})
     done = shell("test", env={"TIME": "4"})
-    assert done.code == 41
+    assert (done.code, "measure.time is 4" in done.stdout) == (41, True)
     assert violation(shell.record(), "kind", "metric", "value") == ("regression", "measure.time", 4)
     assert services(shell)[0]["reason"].startswith("Inactive: ")
     folder, seen = shell.folder(done.summary), (shell.dir / "seen").read_text()

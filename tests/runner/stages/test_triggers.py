@@ -34,6 +34,7 @@ def test_a_child_gets_the_outputs_and_its_failure_is_the_parents(shell, suite):
     row = record["stages"][-1]
     own = shell.record(row["run_id"])
     assert (row["state"], own["name"], own["status"]) == ("failed", "child", "failed")
+    assert row["reason"].startswith("The test child: failed.")
     assert row["reason"].endswith(own["verdict"]["reason"])
     assert own["context"]["triggered_by"] == record["run_id"]
 
