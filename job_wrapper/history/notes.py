@@ -105,7 +105,8 @@ def who() -> str:
 
 
 def _as_acceptance(note: Note) -> Acceptance:
-    steps = note["steps"] if isinstance(note.get("steps"), list) else []
+    # Steps that have lost their branch must not be taken for the default branch's.
+    steps = note["steps"] if isinstance(note.get("steps"), list) and "line" in note else []
     return Acceptance(
         run_id=note.get("run_id"),
         position=str(note.get("position") or ""),

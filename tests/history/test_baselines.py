@@ -206,6 +206,19 @@ def test_what_was_open_at_a_run_is_not_changed_by_later_runs(shell, index, night
     assert open_at(slow) == []
 
 
+def test_steps_that_have_lost_their_branch_clear_nothing_earlier(shell, index, nights):
+    nights(10)
+    slow = nights(30, 3)[1]
+    shell("accept", "reads", "--reason", "meant")
+    [path] = (index.state / "notes").rglob("*.json")
+    note = json.loads(path.read_text())
+    del note["line"]
+    path.write_text(json.dumps(note))
+    index.refresh()
+    run = history.find_run(index, slow.run_id)
+    assert [step.verdict for step in open_regressions(index, run)] == ["regressed"]
+
+
 def test_an_improvement_becomes_the_baseline(shell, nights, gate):
     nights(10, 12)
     nights(5, 6)
