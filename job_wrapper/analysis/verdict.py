@@ -1,4 +1,4 @@
-"""From a run's record to the test's verdict. Every screen shows what `evaluate` returned."""
+"""From a run's record to the test's verdict. Every screen shows the verdict that was saved."""
 
 import time
 from collections.abc import Sequence
@@ -116,7 +116,11 @@ def _end_of(record: RunRecord) -> float:
 def _check_gate(
     record: RunRecord, test: Test, baseline: Baseline, known: Circumstances
 ) -> tuple[list[Violation], str]:
-    """Return what `fail_on_regression` has against the run, and what a pass would not prove."""
+    """Return what `fail_on_regression` has against the run, and what a pass would not prove.
+
+    A run passes only if its metrics are shown not to have regressed. So it also fails if it has
+    lost a metric, or has none to judge.
+    """
     reused = known.reused.measured if known.reused else Measured()
     run, own, old = Run.of(record), numbers_of(record), numbers_of(record, reused.metrics)
     point = Point(run.run_id, run.label, run.started_at, run.git_commit, False, "")

@@ -51,6 +51,19 @@ class Parser(argparse.ArgumentParser):
     def add_json_flag(self) -> None:
         self.add_argument("--json", action="store_true", help="print one JSON object a line")
 
+    def add_live_run_arguments(self) -> None:
+        """Add the arguments that name a run which may still be under way."""
+        self.add_argument(
+            "run", metavar="RUN", help="a run's id, a unique start of one, `last`, or its URI"
+        )
+        add = self.add_argument_group("for a run's URI").add_argument
+        add("--address", help="the back end's address, as `test` takes it")
+        add(
+            "--trust-record",
+            action="store_true",
+            help="send your credentials to whatever address the stored record names",
+        )
+
     def add_store_flag(self) -> None:
         purpose = "the store that holds the shared history; it is read first"
         self.add_argument("--upload", type=prefix_uri, metavar="URI", help=purpose)

@@ -1,7 +1,6 @@
 """job-wrapper attach"""
 
 from job_wrapper.cli.arguments import Parser
-from job_wrapper.cli.cancel import add_run_arguments
 from job_wrapper.record.verdict import Code
 from job_wrapper.reporting.diagnosis import TestReport
 from job_wrapper.reporting.display import LogGroups, Screen, warn
@@ -16,7 +15,7 @@ def main(arguments: list[str]) -> int:
     parser = Parser(
         "attach", "attach last", "attach s3://bucket/ci/NAME/RUN_ID", usage_code=Code.COMMAND_LINE
     )
-    add_run_arguments(parser)
+    parser.add_live_run_arguments()
     parser.add_json_flag()
     options = parser.parse_args(arguments)
 

@@ -12,7 +12,7 @@ def main(arguments: list[str]) -> int:
     parser = Parser(
         "cancel", "cancel last", "cancel s3://bucket/ci/NAME/RUN_ID", usage_code=Code.COMMAND_LINE
     )
-    add_run_arguments(parser)
+    parser.add_live_run_arguments()
     parser.add_argument("--no-wait", action="store_true", help="return once the stop is requested")
     parser.add_json_flag()
     options = parser.parse_args(arguments)
@@ -30,17 +30,3 @@ def main(arguments: list[str]) -> int:
         tense = "is" if was_under_way else "was already"
         print(f"{summary.run_id} {tense} over: {summary.outcome.value}.")
     return 0
-
-
-def add_run_arguments(parser: Parser) -> None:
-    """`attach` has these too."""
-    parser.add_argument(
-        "run", metavar="RUN", help="a run's id, a unique start of one, `last`, or its URI"
-    )
-    add = parser.add_argument_group("for a run's URI").add_argument
-    add("--address", help="the back end's address, as `test` takes it")
-    add(
-        "--trust-record",
-        action="store_true",
-        help="send your credentials to whatever address the stored record names",
-    )

@@ -9,7 +9,7 @@ from job_wrapper.analysis.versions import Version
 from job_wrapper.cli.arguments import Parser
 from job_wrapper.cli.selection import add_selection_flags, selected_tests, suite_files
 from job_wrapper.errors import Refusal
-from job_wrapper.history import Index, ask_history, line_named
+from job_wrapper.history import Filter, Index, ask_history, line_named, list_runs
 from job_wrapper.history.release import answer_release, names_to_read, required_tests
 from job_wrapper.masking.masker import Masker
 from job_wrapper.record.context import Origin
@@ -17,7 +17,7 @@ from job_wrapper.record.verdict import Code
 from job_wrapper.reporting.display import print_json, warn
 from job_wrapper.reporting.release import ReleaseReport, Setting
 from job_wrapper.runner.git import Repository
-from job_wrapper.runner.versions import branch_named, check_known, own_line, suite_at, version_named
+from job_wrapper.runner.versions import branch_named, own_line, suite_at, version_named
 from job_wrapper.suite import Test
 from job_wrapper.suite.schema.test import first_by_name, repository_root
 from job_wrapper.wrapper.checkout import with_checkout
@@ -65,7 +65,7 @@ def main(arguments: list[str]) -> int:
 
     def ask(index: Index) -> tuple[Answer, str]:
         for each in filter(None, (version, since)):
-            check_known(each, index, repository, tests)
+            _check_known(each, index, repository, tests)
         answer = answer_release(index, required, question, only_shared=bool(options.upload))
         return answer, own_line(named, version, head) or line_named(index, branch)
 
@@ -110,6 +110,24 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     if options.markdown and options.json:
         parser.error("give --markdown or --json, not both")
     return options
+
+
+def _check_known(
+    version: Version, index: Index, repository: Repository | None, tests: list[Test]
+) -> None:
+    """Refuse a version that is neither a commit nor the label of a run."""
+    if version.commit or list_runs(index, Filter(label=version.ref), 1).runs:
+        return
+    if any(test.name == version.ref for test in tests):
+        hint = f"a test's name comes after the commit, as in `release HEAD {version.ref}`"
+    elif not repository:
+        hint = "the suite is in no git repository"
+    elif version.is_shallow:
+        hint = "this is a shallow clone, so run `git fetch --unshallow --tags`"
+    else:
+        hint = "`git fetch --tags` may bring it"
+    message = f"{version.ref!r} is neither a commit nor the label of a run; {hint}"
+    raise Refusal(message, Code.COMMAND_LINE)
 
 
 def _tests(

@@ -19,13 +19,17 @@ _WAIVER = TypeAdapter(Waiver)
 
 
 def waivers_of(index: Index, test: str, *, only_shared: bool = False) -> list[Waiver]:
-    """The waivers in force, the longest lasting first. `only_shared` keeps those in a store."""
+    """The waivers in force, the longest lasting first.
+
+    `only_shared` keeps those in a store, so that every machine gets the same ones.
+    """
     waivers = []
     for note in notes_of(index, test, _KIND):
         with contextlib.suppress(ValidationError):  # a damaged note waives nothing
             waivers.append(_WAIVER.validate_python(note))
     known = [each for each in waivers if each.is_shared or not only_shared]
-    replaced, now = {each for waiver in known for each in waiver.replaces}, timestamp(time.time())
+    replaced = {each for waiver in known for each in waiver.replaces}
+    now = timestamp(time.time())
     in_force = (each for each in known if each.until > now and each.id not in replaced)
     return sorted(in_force, key=lambda each: each.until, reverse=True)
 

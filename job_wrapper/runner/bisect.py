@@ -245,7 +245,7 @@ class ByLevel(Bisect):
         except SideFailed as failure:
             if not failure.record.verdict.is_infrastructure:
                 raise
-            pair = self._pairs.next()
+            pair = self._pairs.next()  # A fault of the platform gets one more try.
         one, other = (numbers.get(self._name) for numbers in pair)
         if not (one and other):
             raise Inconclusive(f"a run did not report {self._name}")

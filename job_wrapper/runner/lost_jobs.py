@@ -4,6 +4,7 @@ It attaches to one that is doing exactly the work that is asked for now, and sto
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from job_wrapper.backends import Backend, Fault, JobState, find_backend
@@ -89,8 +90,10 @@ def _attempt_of(tags: Tags) -> float:
 
 def _are_of_several_legs(jobs: Mapping[str, Tags]) -> bool:
     """One attempt at one leg is one CI job. Two show that the step has legs which look alike."""
-    ci_jobs = {(_attempt_of(tags), tags.get(CI_JOB_TAG)) for tags in jobs.values()}
-    return len(ci_jobs) > len({attempt for attempt, _ in ci_jobs})
+    ci_jobs = defaultdict(set)
+    for tags in jobs.values():
+        ci_jobs[_attempt_of(tags)].add(tags.get(CI_JOB_TAG))
+    return any(len(each) > 1 for each in ci_jobs.values())
 
 
 def _doubt_about(request: RunRequest, run_id: str) -> str:

@@ -82,9 +82,8 @@ def written_by_stage(
 
 
 def _written_by_script(test: Test, backend: str) -> Iterator[Path]:
-    paths: list[Path | str | None] = [
-        *(test.outputs or ())
-    ]  # those of a remote stage are restored here
+    # The outputs of a remote stage count too, since they are restored here.
+    paths: list[Path | str | None] = [*(test.outputs or ())]
     if not _is_remote(backend):
         paths += [test.run.artifact_path, *map(test.variables(os.environ).get, _RESULT_VARIABLES)]
         paths += map(before_any_glob, test.run.results or ())

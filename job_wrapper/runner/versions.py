@@ -8,10 +8,7 @@ from pathlib import Path
 
 from job_wrapper.analysis.versions import Version
 from job_wrapper.errors import Refusal
-from job_wrapper.history import Filter, Index, list_runs
-from job_wrapper.record.verdict import Code
 from job_wrapper.runner.git import Repository
-from job_wrapper.suite import Test
 
 
 def version_named(ref: str, repository: Repository | None) -> Version:
@@ -49,21 +46,3 @@ def own_line(full_name: str, version: Version, head: Version) -> str | None:
         return full_name
     is_old = not full_name and version.commit in head.ancestors
     return f"refs/commits/{version.title}" if is_old else None
-
-
-def check_known(
-    version: Version, index: Index, repository: Repository | None, tests: list[Test]
-) -> None:
-    """Refuse a version that is neither a commit nor the label of a run."""
-    if version.commit or list_runs(index, Filter(label=version.ref), 1).runs:
-        return
-    if any(test.name == version.ref for test in tests):
-        hint = f"a test's name comes after the commit, as in `release HEAD {version.ref}`"
-    elif not repository:
-        hint = "the suite is in no git repository"
-    elif version.is_shallow:
-        hint = "this is a shallow clone, so run `git fetch --unshallow --tags`"
-    else:
-        hint = "`git fetch --tags` may bring it"
-    message = f"{version.ref!r} is neither a commit nor the label of a run; {hint}"
-    raise Refusal(message, Code.COMMAND_LINE)

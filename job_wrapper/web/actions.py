@@ -1,6 +1,6 @@
 """What the holder of the token can do: rerun or cancel a test, accept its level, or waive it.
 
-A request never brings a command. It only picks one of the suite's tests, by its name.
+A request never brings a command. A rerun only picks one of the suite's tests, by its name.
 """
 
 import contextlib

@@ -35,8 +35,12 @@ class CompareQuery(BaseModel):
 
 def compare_page(pages: Pages, asked: CompareQuery) -> View:
     index, versions = pages.source.index, pages.releases.versions
-    chosen, refs = versions.branch(asked.branch), (asked.before, asked.after)
-    old, new = (find_run(index, ref) or versions.named(ref) if ref else None for ref in refs)
+
+    def side_named(ref: str) -> Run | Version | None:
+        return (find_run(index, ref) or versions.named(ref)) if ref else None
+
+    chosen = versions.branch(asked.branch)
+    old, new = side_named(asked.before), side_named(asked.after)
     test = asked.test or next((side.name for side in (new, old) if isinstance(side, Run)), "")
     with index.reading() as database:
         names = names_of_tests(database)
