@@ -54,6 +54,8 @@ Numbers = dict[str, Number]  # by metric
 
 @dataclass(slots=True)  # With this many fields, slots make a run three times as quick to build.
 class Run:
+    """A run's row in the index. `RunRecord` is its whole folder."""
+
     run_id: str
     name: str
     position: str  # sorts runs from old to new, dated or not; not for showing

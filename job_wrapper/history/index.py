@@ -66,7 +66,7 @@ class Index:
         with self.reading() as database:
             return database.execute(statement, values).fetchall()
 
-    def whole(self, fill_and_ask: Callable[[], Item]) -> Item:
+    def retry_if_rebuilt(self, fill_and_ask: Callable[[], Item]) -> Item:
         """Call `fill_and_ask`, and again if the index was damaged or replaced meanwhile."""
         identity = "SELECT value FROM identity"
         for _ in range(3):

@@ -37,7 +37,10 @@ _SHARED_CHECKPOINTS = 8
 
 
 class StoreIndex:
-    """Reading raises Refusal. Writing is only a favour to later readers, and may fail quietly."""
+    """The index of runs that a store keeps.
+
+    Reading raises Refusal. Writing is only a favour to later readers, and may fail quietly.
+    """
 
     def __init__(
         self, index: Index, store: RunStore, warn: Warn, on_delay: Warn | None = None
@@ -64,7 +67,7 @@ class StoreIndex:
             self._merge([s for s in shelves if s.has_news or len(s.live_segments) > _MOST_SEGMENTS])
 
     def read_one(self, name: str, ours: Container[str]) -> Shelf:
-        """`ours` are the runs that this machine is still at work on."""
+        """Bring in one test's runs, except `ours`, which this machine is still at work on."""
         shelves = self._reader.list_shelves([path_segment(name)])
         self._reader.read(shelves, ours)
         self._take_in(shelves)

@@ -30,7 +30,7 @@ def ask_history(
             read_store(index, upload, tests, warn, on_delay=warn)
         return ask(index)
 
-    return index.whole(fill_and_ask)
+    return index.retry_if_rebuilt(fill_and_ask)
 
 
 def read_store(

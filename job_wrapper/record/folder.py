@@ -107,7 +107,7 @@ class RunFolder:
         return (self / layout.CANCEL_MARK).exists()
 
     def note_cancel_request(self) -> None:
-        """Mark the run as cancelled, so that its orchestrator does not retry it."""
+        """Mark the run as cancelled, so that its runner does not retry it."""
         with contextlib.suppress(OSError):
             (self / layout.CANCEL_MARK).touch()
 
@@ -262,7 +262,7 @@ class RunFolder:
         return self._locked_if_free(_LOCK)
 
     def owned_if_free(self) -> contextlib.AbstractContextManager[bool]:
-        """Yield whether we are the one orchestrator that sees this run through to its verdict."""
+        """Yield whether we are the one runner that sees this run through to its verdict."""
         return self._locked_if_free(_OWNER)
 
     @property

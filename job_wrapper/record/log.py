@@ -146,7 +146,7 @@ def join_log(folder: RunFolder) -> None:
 
 
 def set_aside(folder: RunFolder) -> None:
-    """Keep the log that a killed orchestrator had relayed.
+    """Keep the log that a killed runner had relayed.
 
     Whoever takes over relays it again from its start, but the platform may have lost it by then.
     """

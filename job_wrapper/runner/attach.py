@@ -76,7 +76,7 @@ def _checked(job: JobRef, copy: RunRecord, address: str | None, trusts_record: b
 
 
 def attach(folder: RunFolder, reporter: Reporter) -> RunRecord:
-    """Relay the run's log until it is over. If its orchestrator is gone, take its place."""
+    """Relay the run's log until it is over. If its runner is gone, take its place."""
     reader, shown = LogReader(folder), 0
     while True:
         with folder.owned_if_free() as is_ours:
@@ -96,7 +96,7 @@ def attach(folder: RunFolder, reporter: Reporter) -> RunRecord:
 def cancel(folder: RunFolder, uri: str | None = None) -> bool:
     """Ask the run to stop. Return False if it was over already.
 
-    With `uri`, the run's orchestrator may be on another machine, and is told through the store.
+    With `uri`, the run's runner may be on another machine, and is told through the store.
     """
     has_stopped, record = _has_stopped(folder), load(folder)
     # A staged run has no wrapper of its own, and is not over before its teardown and verdict.

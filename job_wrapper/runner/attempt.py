@@ -94,7 +94,7 @@ class AttemptRunner:
         self._test, self._recorder, self._session = test, recorder, session
         self._folder, self._origin = recorder.folder, origin
         self.run_id = recorder.folder.run_id
-        self._is_in_store = bool(recorder.delivery.checkpoints)  # That is, its handle is.
+        self._handle_is_in_store = bool(recorder.delivery.checkpoints)
         recorder.announce = self.note
 
     def note(self, text: str) -> None:
@@ -122,16 +122,18 @@ class AttemptRunner:
                 stack.enter_context(self._session.if_abandoned(lambda: self._last_words(control)))
             with self._session.stopping_with(control.stop_for_cancel), pace:
                 trouble, platform_message = self._follow(backend, job, control, poller)
-            if log:
+            if log:  # The job is remote, so its record has to be brought here.
                 log.close()
                 put_back_if_needed(self._folder)
                 if trouble and (poller.may_run_on or control.may_run_on):
-                    return self._leave("The job may still be running", trouble)
+                    return self._leave_for_attach("The job may still be running", trouble)
                 refused = self._collect(backend, ref, relay, poller) or poller.refused_log
                 if refused and not self._recorder.summary.outcome:
-                    return self._leave("The job's record could not be collected", refused)
+                    return self._leave_for_attach(
+                        "The job's record could not be collected", refused
+                    )
             else:
-                self._reopen(relay.summary)
+                self._load_local_record(relay.summary)
             if platform_message and not (trouble or self._recorder.summary.outcome):
                 trouble = Fault(platform_message)
             has_started = poller.has_started or relay.has_output
@@ -146,6 +148,7 @@ class AttemptRunner:
     def conclude(
         self, trouble: Trouble | None, upload_timeout: float, *, has_started: bool
     ) -> RunRecord:
+        """Fill in what the record lacks, and then judge and publish it."""
         recorder, cancelled_by = self._recorder, self._cancelled_by()
         if recorder.summary.outcome is None and isinstance(trouble, OutOfMemory):
             recorder.summary.return_code, recorder.summary.signal = KILLED_CODE, "SIGKILL"
@@ -216,13 +219,13 @@ class AttemptRunner:
         deadline = self._session.deadline_in(min(_STORE_SECONDS, ref.upload_timeout))
         failures = send_handle(self._recorder, ref, deadline)
         self._recorder.save_summary()
-        self._is_in_store = not failures
+        self._handle_is_in_store = not failures
         if failures and not self._session.cancelled.is_set():
             self.note(f"Warning: only this machine can attach to the run. {failures[0]}")
 
     def _notice_cancel_in_store(self) -> None:
         uri = self._recorder.delivery.run_uri
-        if not (uri and self._is_in_store) or self._cancelled_by():
+        if not (uri and self._handle_is_in_store) or self._cancelled_by():
             return
         if was_cancelled_at(uri, self._session.deadline_in(_STORE_SECONDS)):
             self._folder.note_cancel_request()
@@ -247,7 +250,7 @@ class AttemptRunner:
             self._notice_cancel_in_store()
         return refused
 
-    def _leave(self, what: str, trouble: Trouble) -> RunRecord:
+    def _leave_for_attach(self, what: str, trouble: Trouble) -> RunRecord:
         """End our part, and keep the run open for `attach`, here and in the store.
 
         The exit code is one that is never retried, since a retry would pay for a second job.
@@ -270,10 +273,12 @@ class AttemptRunner:
         return self._recorder.masker.mask_text(text)
 
     def _commands(self) -> str:
-        run = shlex.quote((self._is_in_store and self._recorder.delivery.run_uri) or self.run_id)
+        run = shlex.quote(
+            (self._handle_is_in_store and self._recorder.delivery.run_uri) or self.run_id
+        )
         return f"`job-wrapper cancel {run}` stops it, and `attach` collects its record."
 
-    def _reopen(self, from_log: Summary | None) -> None:
+    def _load_local_record(self, from_log: Summary | None) -> None:
         """Load the record that a wrapper on this machine has written."""
         with contextlib.suppress(OSError, ValueError):
             if not from_log or self._folder.is_finished:

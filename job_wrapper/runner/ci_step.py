@@ -43,7 +43,7 @@ class CiStep:
     name: list[str | None]  # It is the same for every attempt at the step in one build.
     attempt: int  # A later attempt has a higher number, and 0 is known to be the first.
     ci_job: str = ""  # This is the service's id for this attempt, if it has one.
-    # Whether a job with this name and a lower attempt is sure to have lost its orchestrator.
+    # Whether a job with this name and a lower attempt is sure to have lost its runner.
     may_stop: bool = True
     # Whether no other leg of the build could take that job for its own.
     may_attach: bool = True

@@ -11,7 +11,7 @@ from job_wrapper.store.remote import Parts, RunStore, merge
 
 
 def collect_from_store(recorder: Recorder, from_log: Summary | None, seconds: float) -> None:
-    """If the store lacks the record, the summary line and the rest of the log stand in for it."""
+    """Download the record. If the store lacks it, use what the job's log has carried."""
     try:
         stored = _download(recorder, seconds)
     except Refusal as refusal:
@@ -28,7 +28,7 @@ def collect_from_store(recorder: Recorder, from_log: Summary | None, seconds: fl
 
 
 def collect_from_backend(recorder: Recorder, summary: Summary) -> None:
-    """The back end has put the record into the folder. The store has none of it yet."""
+    """Take over the record that the back end has put into the folder. The store lacks it."""
     recorder.summary = summary
     _collect_from_log(recorder)
     recorder.screen_artifacts()

@@ -112,6 +112,8 @@ def _last_state(line: bytes) -> bytes:
 
 
 class Poller:
+    """Follows one job until it ends."""
+
     def __init__(
         self, backend: Backend, relay: Relay, session: Session, note: Callable[[str], None]
     ) -> None:

@@ -28,7 +28,10 @@ _SECOND_CHANCE_SECONDS = 10
 
 
 class Publisher(contextlib.ExitStack):
-    """Judges and sends one run, in a `with` block. `at_most` is that of the run's `Session`."""
+    """Judges and sends one run, in a `with` block.
+
+    `seconds` limits the upload, and `at_most` shortens a wait to what a cancel has left.
+    """
 
     def __init__(
         self, recorder: Recorder, seconds: float, at_most: Callable[[float], float] = float

@@ -42,7 +42,9 @@ def most_retries() -> int | None:
 
 
 def _make_attempts(request: RunRequest, result: TestResult, session: Session) -> None:
-    """There is one budget of retries, and those that Buildkite has made count against it. A step
+    """Make attempts until one passes, or another cannot help.
+
+    There is one budget of retries, and those that Buildkite has made count against it. A step
     that runs just this test leaves its retries to Buildkite, which gives each a fresh agent.
     """
     used = number_in("BUILDKITE_RETRY_COUNT") or 0

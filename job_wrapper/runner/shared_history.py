@@ -60,7 +60,7 @@ class SharedHistory:
                 )
             return baseline
 
-        return self._index.whole(read_and_replay)
+        return self._index.retry_if_rebuilt(read_and_replay)
 
     def failed_earlier(self, record: RunRecord, seconds: float) -> bool:
         """Whether an earlier job of this build failed the test, which no CI service tells a job."""
@@ -82,12 +82,12 @@ class SharedHistory:
     def add(self, record: RunRecord, seconds: float, warn: Warn) -> None:
         """Put a judged run into the store's index. If that fails, a later reader does it."""
         # A cancel leaves no time for this, and a store that did not take the run is not waited for.
-        if not (self._upload and shared_uri(record)) or self._at_most(math.inf) < math.inf:
+        if not (self._upload and shared_uri(record)) or self._is_cancelled:
             return
         self._end = time.monotonic() + seconds
         try:
             if not self._was_tried:
-                self._index.whole(lambda: self._read(record, warn))
+                self._index.retry_if_rebuilt(lambda: self._read(record, warn))
         except _TROUBLE as error:
             warn(f"The test's history could not be read: {error}.")
         with contextlib.suppress(*_TROUBLE):
@@ -102,9 +102,12 @@ class SharedHistory:
     def _store(self) -> RunStore:
         return RunStore.for_history(str(self._upload), self._connect(), self._deadline)
 
+    @property
+    def _is_cancelled(self) -> bool:
+        return self._at_most(math.inf) < math.inf
+
     def _deadline(self) -> float:
-        is_cancelled = self._at_most(math.inf) < math.inf
-        return 0 if is_cancelled else self._end
+        return 0 if self._is_cancelled else self._end
 
     def _read(self, record: RunRecord, warn: Warn) -> None:
         stored = StoreIndex(self._index, self._store, warn)
@@ -113,7 +116,7 @@ class SharedHistory:
 
 
 def index_result(run_id: str, webhook_url: str | None) -> str | None:
-    """Index a test's last attempt here. Return what that has changed, in words."""
+    """Index a test's last attempt here, post any change of state, and return it in words."""
     with contextlib.suppress(*_TROUBLE):
         (index := Index()).refresh()
         if not (run := find_run(index, run_id)) or run.kind != "test" or run.is_dirty:

@@ -97,7 +97,7 @@ class Delivery:
         return delivery
 
     def save(self) -> None:
-        """Raises OSError."""
+        """Write the account of the delivery, or raise OSError."""
         if self.destinations or self.uncopied or self.unlisted or self.unscreened:
             account = {
                 "destinations": vars(self.destinations),

@@ -52,7 +52,7 @@ def stored_handle(store: RunStore) -> JobRef | None:
 
 
 def open_here(copy: RunRecord, store: RunStore, job: JobRef, folder: RunFolder) -> None:
-    """Put a stored run on record as one that is under way, and whose orchestrator is gone."""
+    """Put a stored run on record as one that is under way, and whose runner is gone."""
     root = str(store.root).rsplit("/", 2)[0]
     delivery = Delivery(folder, copy.name, Destinations(root))
     if parse_uri(delivery.run_uri or root) != store.root:
@@ -67,7 +67,7 @@ def open_here(copy: RunRecord, store: RunStore, job: JobRef, folder: RunFolder) 
 
 
 def request_cancel_in(store: RunStore) -> None:
-    """Tell the run's orchestrator, if it is still there, that the job's end is no fault."""
+    """Tell the run's runner, if it is still there, that the job's end is no fault."""
     store.write({store.root.child(layout.STORED_CANCEL): b""})
 
 

@@ -40,6 +40,8 @@ _UNKNOWN_SECRETS = (
 
 
 class Recorder:
+    """Writes one run's files, masked, and keeps the account of their delivery."""
+
     def __init__(
         self, folder: RunFolder, summary: Summary, delivery: Delivery, masker: Masker
     ) -> None:

@@ -214,7 +214,7 @@ class Actions:
             except Refusal as refusal:
                 raise Problem(400 if refusal.exit_code == USAGE else 502, str(refusal)) from None
             finally:
-                self._source.evaluate()
+                self._source.refresh_standings()
 
 
 class _RerunProcess:

@@ -57,8 +57,11 @@ class Fetcher:
         self._waiting: queue.SimpleQueue[tuple[Run, Parts, Fetch]] = queue.SimpleQueue()
         self._unfinished: Path | None = None
 
-    def has(self, run: Run) -> bool:
-        """A record could name any place, and only the one that we were told to follow is read."""
+    def can_fetch(self, run: Run) -> bool:
+        """Whether the run's files are to come from our bucket.
+
+        A record could name any place, and only the one that we were told to follow is read.
+        """
         uri, prefix = run.uri or "", f"{self._bucket.removesuffix('/')}/"
         is_made_here = self._index.folder(run.run_id).is_run and not run.ingested_from
         return uri.startswith(prefix) and ".." not in uri.split("/") and not is_made_here
@@ -125,7 +128,7 @@ class Fetcher:
                 folder = self._index.folder(other.run_id)
                 lacks_log = Parts.LOG in wanted and not folder.log_path.exists()
                 lacks_samples = Parts.TELEMETRY in wanted and not folder.metrics_path.exists()
-                if self.has(other) and (lacks_log or lacks_samples or not folder.is_run):
+                if self.can_fetch(other) and (lacks_log or lacks_samples or not folder.is_run):
                     self._bring(other, wanted, Fetch(asked_at=fetch.asked_at))
 
     def _relatives(self, run: Run) -> Iterator[tuple[Run, Parts]]:

@@ -133,7 +133,7 @@ def list_files(
 def open_file(source: DataSource, run: Run, name: str) -> IO[bytes]:
     """A file that is in the bucket only is downloaded first, and not kept."""
     file = open_local(source.index.folder(run.run_id), name)
-    if not file and source.fetcher and source.fetcher.has(run):
+    if not file and source.fetcher and source.fetcher.can_fetch(run):
         try:
             with waiting_for_the_bucket():
                 file = source.fetcher.open_file(run, name)

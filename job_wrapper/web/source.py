@@ -53,6 +53,8 @@ class Freshness:
 
 
 class DataSource:
+    """The index and the bucket that the pages read."""
+
     def __init__(self, state: Path, bucket: str | None) -> None:
         self.index, self.bucket = Index(state), bucket
         self.suite: Suite | None = None
@@ -66,7 +68,7 @@ class DataSource:
         self.fetcher = Fetcher(self.index, bucket) if bucket else None
         self._is_served = False
         self._stale_at = 0.0
-        self._evaluating = threading.Lock()
+        self._refreshing_standings = threading.Lock()
 
     def read_folder(self) -> list[str]:
         has_changed = self.index.refresh()
@@ -74,12 +76,12 @@ class DataSource:
         # Other processes write to the index too, and not all that they do shows in the counts.
         is_stale = time.monotonic() > self._stale_at
         if has_changed or is_stale or count_runs(self.index) != self.run_counts:
-            self.evaluate()
+            self.refresh_standings()
         return []
 
-    def evaluate(self) -> None:
+    def refresh_standings(self) -> None:
         """Work out again where each test stands."""
-        with self._evaluating:  # Otherwise an older answer could replace a newer one.
+        with self._refreshing_standings:  # Otherwise an older answer could replace a newer one.
             self.run_counts = count_runs(self.index)
             self.tests = list_standings(self.index)
             for listener in self.on_change:
@@ -117,7 +119,7 @@ class DataSource:
 
     def fetch(self, run: Run, parts: Parts = PAGE_PARTS) -> Fetch | None:
         """Ask for the run if it is from the bucket. A server does not wait; the report does."""
-        if not (self.fetcher and self.fetcher.has(run)):
+        if not (self.fetcher and self.fetcher.can_fetch(run)):
             return None
         fetch = self.fetcher.ask(run, parts)
         if not self._is_served:
@@ -127,7 +129,7 @@ class DataSource:
     def _follow_bucket(self) -> list[str]:
         faults = self.read_bucket()
         # A page must not call itself fresh while it shows the state from before this read.
-        self.evaluate()
+        self.refresh_standings()
         return faults
 
 

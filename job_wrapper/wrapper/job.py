@@ -58,7 +58,7 @@ def run(plan: Plan, signals: Signals, lifeline: int | None = None) -> int:
         raise Refusal("bash is not on PATH, and commands are run with it")
     if plan.require_upload:
         _require_writable_store(plan, run_id, signals)
-    job = _Job(plan, run_id, bash, masker, signals)
+    job = _WrapperRun(plan, run_id, bash, masker, signals)
     if lifeline is not None:
         cancel_on_news(lifeline, unless=lambda _data: signals.cancelled_by)
     try:
@@ -121,7 +121,9 @@ def _workload_env(folder: RunFolder) -> dict[str, str]:
     return env
 
 
-class _Job:
+class _WrapperRun:
+    """One run, as the wrapper's process sees it."""
+
     def __init__(
         self, plan: Plan, run_id: str, bash: str, masker: Masker, signals: Signals
     ) -> None:

@@ -46,7 +46,7 @@ class Plan:
     require_upload: bool = False
     output_file: str | None = None
     summary_file: str | None = None
-    # Set by the orchestrator, which names the run before it starts and says which test it is.
+    # Set by the runner, which names the run before it starts and says which test it is.
     run_id: str | None = None
     working_dir: str | None = None
     origin: Origin = field(default_factory=Origin)

@@ -29,6 +29,7 @@ _STUCK_SECONDS = 5
 
 
 def run(settings: dict[str, Any], scratch: Path) -> int:
+    """Run the kit's plan, and return the record through the log if no bucket took it."""
     signals, run_id = Signals(), settings["plan"]["run_id"]
     try:
         plan = _restore(settings)

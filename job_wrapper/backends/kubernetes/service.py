@@ -29,7 +29,7 @@ from job_wrapper.errors import Refusal
 
 # Only the kubeconfig knows the default namespace, and a dry run does not read it.
 _UNKNOWN_NAMESPACE = "NAMESPACE"
-# How long a service outlives an orchestrator that was killed, if nobody runs `teardown`.
+# How long a service outlives a runner that was killed, if nobody runs `teardown`.
 _ORPHAN_SECONDS = 3600
 _RENEWAL_SECONDS = 300
 

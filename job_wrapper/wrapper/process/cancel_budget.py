@@ -31,7 +31,7 @@ class Leave:
     AFTER_CONSOLE = 0.35
     AFTER_SUMMARY_LINE = 0.1
 
-    # These are the orchestrator's. Its wrappers may use the whole budget, so the last two run over.
+    # These are the runner's. Its wrappers may use the whole budget, so the last two run over.
     AFTER_STARTING_A_STAGE = 3.5
     AFTER_STAGES = 3.0
     AFTER_REVIEW = 2.0
@@ -45,7 +45,7 @@ class Leave:
 
 
 class Allow:
-    """The seconds that a step of the orchestrator gets, wherever in the budget it comes."""
+    """The seconds that a step of the runner gets, wherever in the budget it comes."""
 
     # A platform may keep a stopped job in its queue, and end it only when its turn comes.
     A_QUEUED_JOB = 3.0
