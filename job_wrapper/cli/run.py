@@ -11,6 +11,7 @@ from job_wrapper.cli import arguments as types
 from job_wrapper.cli.arguments import Parser
 from job_wrapper.errors import Refusal
 from job_wrapper.record.case import check_case_pattern
+from job_wrapper.record.summary import OUTPUT_FILE
 from job_wrapper.store.delivery import Destinations
 from job_wrapper.wrapper.plan import DEFAULT_TIMEOUT, Plan, Step
 from job_wrapper.wrapper.process.signals import Signals
@@ -208,7 +209,7 @@ def _plan(options: argparse.Namespace) -> Plan:
         destinations=destinations,
         upload_timeout=options.upload_timeout,
         require_upload=options.require_upload,
-        output_file=os.path.join(here, "output.json"),
+        output_file=os.path.join(here, OUTPUT_FILE),
         summary_file=options.summary_file
         and types.writable_file(options.summary_file, "--summary-file"),
     )

@@ -41,7 +41,23 @@ class RecordedTest:
 
     @property
     def team(self) -> str | None:
-        return team if isinstance(team := self.definition.get("team"), str) else None
+        return self._text("team")
+
+    @property
+    def frequency(self) -> str | None:
+        return self._text("frequency")
+
+    @property
+    def image(self) -> str | None:
+        return self._text("image")
+
+    @property
+    def inputs(self) -> Sequence[str]:
+        return inputs if isinstance(inputs := self.definition.get("inputs"), list | tuple) else ()
+
+    @property
+    def has_cluster(self) -> bool:
+        return bool(self.definition.get("cluster"))
 
     @property
     def declared_metrics(self) -> dict[str, Any]:
@@ -67,6 +83,9 @@ class RecordedTest:
     def compute_file(self) -> str | None:
         cluster = self.definition.get("cluster")
         return cluster.get("cluster_compute") if isinstance(cluster, dict) else None
+
+    def _text(self, key: str) -> str | None:
+        return text if isinstance(text := self.definition.get(key), str) else None
 
 
 @dataclass

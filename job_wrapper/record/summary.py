@@ -10,6 +10,10 @@ from dataclasses import dataclass, field, fields
 from enum import Enum
 from typing import Any, ClassVar
 
+from job_wrapper.record import layout
+
+# `run` leaves a copy of the summary in the working directory, where Ray's tooling looks for it.
+OUTPUT_FILE = layout.SUMMARY
 SCHEMA_VERSION = 1
 MAX_BYTES = 4000
 TIMEOUT_CODE = 124

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterable, Iterator
 
 from job_wrapper.analysis.regressions import Finding
+from job_wrapper.record.context import RecordedTest
 from job_wrapper.record.run import RunRecord
 from job_wrapper.suite.schema.test import DEFAULT_SUITE
 from job_wrapper.suite.selection import as_argument
@@ -36,15 +37,15 @@ def flags_to_run_like(record: RunRecord) -> Iterator[str]:
         yield f"--suite={suite}"
     if record.is_smoke:
         yield "--smoke-test"
-    definition = context.test.definition if context.test else {}
+    test = context.test or RecordedTest()
     # A test that describes a cluster runs on this machine only if that is asked for.
-    is_default = backend and backend.name == "local" and not definition.get("cluster")
+    is_default = backend and backend.name == "local" and not test.has_cluster
     if backend and backend.name and context.backend_is_for_all and not is_default:
         yield f"--backend={backend.name}"
     if backend and backend.address:
         yield f"--address={backend.address}"
-    if isinstance(image := definition.get("image"), str):
-        yield f"--image={_as_template(image, context.commit or '')}"
+    if test.image is not None:
+        yield f"--image={_as_template(test.image, context.commit or '')}"
 
 
 def _as_template(image: str, commit: str) -> str:

@@ -174,8 +174,8 @@ def _rerun_command(record: RunRecord, *flags: str) -> str:
 
 
 def _runs_only_if_triggered(record: RunRecord) -> bool:
-    definition = record.context.test.definition if record.context.test else {}
-    return bool(record.context.triggered_by) and definition.get("frequency") == "disabled"
+    test = record.context.test
+    return bool(record.context.triggered_by and test and test.frequency == "disabled")
 
 
 def _differences(good: RunRecord, record: RunRecord) -> str:

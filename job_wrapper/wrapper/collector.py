@@ -53,7 +53,7 @@ class Collector:
             for file in self._watched:
                 file.workload_has_started = False
 
-        inputs = plan.origin.test.definition.get("inputs", ()) if plan.origin.test else ()
+        inputs = plan.origin.test.inputs if plan.origin.test else ()
         self.outputs = _Outputs(plan.outputs, inputs, folder)
         self._older = stamps_below(Path(plan.artifact_path), folder) if plan.artifact_path else {}
         self._checking = threading.Thread(target=recorder.save_secrets_check, daemon=True)

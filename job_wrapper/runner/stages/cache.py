@@ -25,6 +25,7 @@ from job_wrapper.backends.kit.working_dir import is_executable, unignored_files
 from job_wrapper.errors import Refusal
 from job_wrapper.record.files import digest_of, replace_file, to_json_bytes
 from job_wrapper.record.home import home, homes
+from job_wrapper.record.summary import OUTPUT_FILE
 from job_wrapper.record.verdict import Code
 from job_wrapper.runner.git import tracked_files
 from job_wrapper.runner.request import RunRequest
@@ -227,7 +228,7 @@ def _is_our_output(file: Path) -> bool:
         with contextlib.suppress(OSError):
             if os.path.samestat(file.stat(), os.fstat(descriptor)):
                 return True
-    return file.name == "output.json" and not is_someone_elses(file)
+    return file.name == OUTPUT_FILE and not is_someone_elses(file)
 
 
 class NoFingerprint(Exception):
