@@ -273,9 +273,8 @@ class AttemptRunner:
         return self._recorder.masker.mask_text(text)
 
     def _commands(self) -> str:
-        run = shlex.quote(
-            (self._handle_is_in_store and self._recorder.delivery.run_uri) or self.run_id
-        )
+        uri = self._recorder.delivery.run_uri if self._handle_is_in_store else None
+        run = shlex.quote(uri or self.run_id)
         return f"`job-wrapper cancel {run}` stops it, and `attach` collects its record."
 
     def _load_local_record(self, from_log: Summary | None) -> None:
