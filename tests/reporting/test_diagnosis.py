@@ -5,13 +5,13 @@ from support.shell import python
 
 def test_a_failure_says_what_on_call_asks_first(shell, suite):
     (shell.dir / "bench.py").write_text(
-        "import atexit\n"
-        "atexit.register(print, 'ERROR could not flush the metrics')\n"
+        "print('ERROR could not flush the metrics')\n"
         "print('Running case: a'); print('Result of case a: {}'); print('Running case: b')\n"
         "def load(): raise KeyError('the real cause')\n"
         "load()\n"
     )
-    suite(bench={"team": "data", "run": {"script": "python bench.py"}})
+    # Two pipes may be read in either order, and the report depends on what follows the traceback.
+    suite(bench={"team": "data", "run": {"script": "python bench.py 2>&1"}})
     run = shell("test")
     report = run.stdout.partition("== bench: failed (exit 40)")[2]
     for wanted in (
@@ -26,6 +26,16 @@ def test_a_failure_says_what_on_call_asks_first(shell, suite):
     ):
         assert wanted in report
     assert "could not flush" not in report
+
+
+def test_an_error_printed_at_exit_comes_after_the_real_cause(shell, suite):
+    late = "import atexit; atexit.register(print, 'ERROR could', 'not flush'); {}['cause']"
+    suite(one=f"{python(late)} 2>&1")
+    report = shell("test").stdout.partition("== one: failed")[2]
+    first, _, end = report.partition("End of the log")
+    assert shell.record()["verdict"]["reason"].endswith("KeyError: 'cause'")
+    assert "KeyError: 'cause'" in first
+    assert ("could not flush" in first, "could not flush" in end) == (False, True)
 
 
 def test_a_harmless_traceback_does_not_hide_what_came_after(shell, suite):
