@@ -22,6 +22,7 @@ _URL_PASSWORD = re.compile(
     rb"://%s:%s(%s{1,2048})@%s" % (_USER, NO_PORT.encode(), _PASSWORD_BYTE, NO_DIGEST.encode())
 )
 _UNFINISHED_PASSWORD = re.compile(rb"://%s:(%s{0,2048})\Z" % (_USER, _PASSWORD_BYTE))
+_UNFINISHED_USER = re.compile(rb":(/(/%s:?)?)?\Z" % _USER)
 _JSON_TOKEN = re.compile(rb'"[^"]*"|[-+.\w]+')
 _AFTER_KEY = re.compile(rb"\s*:")
 # Ray's format, benchmark tools and lists of results keep a metric's name under these keys.
@@ -191,6 +192,17 @@ class Masker:
         starts = [unfinished_from(data, form) for form in self._forms]
         return min(url.start(1) if url else len(data), self._wrapped.undecided_from(data), *starts)
 
+    def context_of(self, data: bytes, spans: list[tuple[int, int]], cut: int) -> bytes:
+        """The end of data[:cut] that is needed to recognise a secret that goes on after it.
+
+        It is mostly empty, which spares copying the next chunk to put it in front.
+        """
+        earliest = max(0, cut - _LONGEST_USER)
+        url = _UNFINISHED_USER.search(data, earliest, cut)
+        starts = [start for start, end in spans if end > cut]
+        starts += [url.start() if url else cut, self._wrapped.undecided_from(data, shortest=1)]
+        return data[max(earliest, min(starts)) : cut]
+
 
 class MaskedStream:
     """Holds back only what may be the start of a secret, until the next chunk decides.
@@ -212,7 +224,7 @@ class MaskedStream:
             if start < cut < end and len(data) - start < _MOST_HELD:
                 cut = start
         cut = max(cut, begin)
-        self._passed, self._held = data[max(0, cut - _LONGEST_USER) : cut], data[cut:]
+        self._passed, self._held = self._masker.context_of(data, spans, cut), data[cut:]
         return self._masked(data, spans, begin, cut) if cut > begin else b""
 
     def flush(self) -> bytes:

@@ -39,19 +39,19 @@ class WrappedBase64:
             for start, end in spans_of(form, joined.text):
                 yield joined.position(start), joined.position(end - 1) + 1
 
-    def undecided_from(self, data: bytes) -> int:
+    def undecided_from(self, data: bytes, shortest: int = _SHORTEST_HELD) -> int:
         """Where the tail begins that more data could turn into one of the forms."""
         start = max(0, len(data) - self._reach)
         # Every chunk comes here, and this way of joining lines is much faster than `_Joined`.
         rough = data[start:].replace(b"\\n", b"").replace(b"\\r", b"").replace(b"\\t", b"")
-        if self._begun_at(rough.translate(None, b" \t\n\v\f\r\\")) is None:
+        if self._begun_at(rough.translate(None, b" \t\n\v\f\r\\"), shortest) is None:
             return len(data)
         joined = _Joined(data[start:])
-        begun = self._begun_at(joined.text)
+        begun = self._begun_at(joined.text, shortest)
         return len(data) if begun is None else start + joined.position(begun)
 
-    def _begun_at(self, text: bytes) -> int | None:
-        starts = (unfinished_from(text, form, _SHORTEST_HELD) for form in self._forms)
+    def _begun_at(self, text: bytes, shortest: int) -> int | None:
+        starts = (unfinished_from(text, form, shortest) for form in self._forms)
         return min((start for start in starts if start < len(text)), default=None)
 
 

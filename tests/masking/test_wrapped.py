@@ -1,6 +1,7 @@
 """A secret's base64 is masked wherever its lines were broken."""
 
 import base64
+import itertools
 import json
 import random
 
@@ -47,6 +48,20 @@ def test_a_stream_gives_away_at_most_three_more_characters(kind, line_break, siz
         assert mask
         extra = streamed.removeprefix(start).removesuffix(mask + end)
         assert len(extra.replace(line_break.encode(), b"")) <= 3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_chunking_lets_one_of_several_wrapped_secrets_through(seed):
+    chance = random.Random(seed)
+    secrets = [base64.b64encode(chance.randbytes(size)).decode() for size in (9, 18, 30, 60)]
+    masker = Masker(secrets)
+    for before, secret in itertools.product(range(57), secrets):
+        data, stream = wrapped(secret, before), MaskedStream(masker)
+        cuts = sorted(chance.sample(range(len(data)), chance.randrange(len(data))))
+        chunks = (data[a:b] for a, b in itertools.pairwise([0, *cuts, None]))
+        streamed = b"".join([*map(stream.feed, chunks), stream.flush()])
+        start, _, end = masker.mask(data).partition(b"***")
+        assert len(streamed.removeprefix(start).removesuffix(b"***" + end).replace(b"\n", b"")) <= 3
 
 
 def test_a_line_that_ends_like_the_start_of_a_secret_is_not_held_back():
