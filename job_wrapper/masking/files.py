@@ -19,6 +19,7 @@ _DEEPEST_ARCHIVE = 4
 _MOST_EXPANSION = 200
 _NOT_TEXT = "it holds a secret, and only UTF-8 text can be masked"
 _CONTROL_BYTE = re.compile(rb"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
+_ZSTD_STARTS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd writes the second.
 
 
 class Unmaskable(Exception):
@@ -118,6 +119,8 @@ class _ArchiveSearch:
                 self.look_inside(content, depth + 1)
         except _Found:
             raise Unmaskable(_NOT_TEXT) from None
+        except ImportError as error:
+            raise Unmaskable(f"it cannot be searched for secrets here: {error}") from None
         except (Unmaskable, TimeoutError):
             raise
         except Exception:
@@ -159,6 +162,11 @@ def _contents_of(file: IO[bytes]) -> Iterator[tuple[Any, bool]]:
         import lzma
 
         with lzma.open(file) as content:
+            yield content, True
+    elif head.startswith(_ZSTD_STARTS):
+        from job_wrapper.masking.zstd import ZstdFile
+
+        with io.BufferedReader(ZstdFile(file)) as content:
             yield content, True
     elif head.startswith(b"PK\3\4"):
         import zipfile

@@ -1,18 +1,21 @@
 """The results file and the artifact: kept as they are, and only if this run made them."""
 
 import json
+import lzma
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from job_wrapper.deadline import no_deadline
-from job_wrapper.masking.files import copy_masked
+from job_wrapper.masking.files import Unmaskable, copy_masked
 from job_wrapper.masking.masker import Masker
 from job_wrapper.store.folder_walk import files_below
 from job_wrapper.store.workload_files import LARGEST_CHECKED_RESULTS
-from support.machine import wait_for
+from support.machine import require_program, wait_for
 
 RESULTS = '{"größe":  {"time": 1.50}}\r\n'
 COPY = 'cp given "$TEST_OUTPUT_JSON"'
@@ -288,15 +291,40 @@ def test_text_and_names_are_masked_in_the_copy_only(shell):
         "python -m zipfile -c out/bad plain",
         "python -m tarfile -c a.tar.xz plain; mv a.tar.xz out/bad",
         "python -m tarfile -c a.tar.bz2 plain; mv a.tar.bz2 out/bad",
+        "zstd <plain >out/bad",
+        "zstd --long=31 <plain | head -c -4 >out/bad",
+        "(seq 999999 | zstd; zstd <plain) >out/bad",
+        "pzstd <plain >out/bad",
+        "seq 999999 >first; gzip plain; tar --zstd -cf out/bad first plain.gz",
+        "python -m zipfile -c a.zip plain; zstd <a.zip >out/bad",
         "iconv -t utf-16 plain >out/bad",
     ],
 )
 def test_a_file_that_cannot_be_masked_is_held_back(shell, making):
-    plain = "mkdir out; seq 999 | gzip >out/good; (seq 999; echo $API_TOKEN) >plain"
-    summary = shell.run(f"{plain}; {making}", *store_flags(shell), **WITH_TOKEN).summary
+    if "zstd" in making:
+        require_program("zstd")
+    # Text around the secret that is as regular as this makes every format encode it.
+    text = "(seq 999; echo $API_TOKEN; seq 999 | tr 0-9 a-j) >plain"
+    script = f"mkdir out; seq 999 | gzip >out/good; {text}; {making}"
+    summary = shell.run(script, *store_flags(shell), **WITH_TOKEN).summary
     assert list(stored_artifacts(shell)) == ["out/good"]
     assert not summary["uploaded_artifact"]
     assert "out/bad" in summary["warnings"][0]
+
+
+def test_a_zstd_file_without_a_secret_is_copied_whole(tmp_path):
+    script = f"seq 999999 >a; tar -c a | {require_program('zstd')} >a.zst"
+    subprocess.run(["sh", "-c", script], cwd=tmp_path, check=True)
+    assert not copy_masked(tmp_path / "a.zst", tmp_path / "b", Masker([TOKEN]), no_deadline)
+    assert (tmp_path / "b").read_bytes() == (tmp_path / "a.zst").read_bytes()
+
+
+def test_an_archive_is_held_back_where_python_cannot_unpack_it(tmp_path, monkeypatch):
+    (tmp_path / "a").write_bytes(lzma.compress(f"{TOKEN}\n".encode() * 99))
+    monkeypatch.setitem(sys.modules, "lzma", None)  # Python may be built without it.
+    with pytest.raises(Unmaskable, match="lzma"):
+        copy_masked(tmp_path / "a", tmp_path / "b", Masker([TOKEN]), no_deadline)
+    assert not (tmp_path / "b").exists()
 
 
 @pytest.mark.parametrize("before_the_seam", [1, len(TOKEN) - 1])
