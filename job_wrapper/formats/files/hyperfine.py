@@ -10,6 +10,8 @@ from typing import Any
 from job_wrapper.formats.files.plain import added_to
 from job_wrapper.formats.reader import Document, Reading, Report, first_entry, with_parameters
 
+_CANNOT_RUN = 126  # A shell gives 127 for a missing command, and over 128 for a signal.
+
 
 def recognises(document: Document) -> bool:
     keys = first_entry(document, "results").keys()
@@ -34,13 +36,16 @@ def read(document: Document) -> Report:
             if str(value) not in command or len(values[command, key]) > 1
         }
         name = with_parameters(command, unseen)
-        yield Reading(name, entry.get("times") or entry.get("median", entry["mean"]), "s")
+        codes = set(entry.get("exit_codes", ()))
+        error = _crash_among(codes)
+        times = entry.get("times") or entry.get("median", entry["mean"])
+        yield Reading(name, times, "s", error=error)
         for key in ("user", "system"):
             if key in entry:
-                yield Reading(f"{name}.{key}", entry[key], "s")
+                yield Reading(f"{name}.{key}", entry[key], "s", error=error)
         if memory := entry.get("memory_usage_byte"):
-            yield Reading(f"{name}.memory", memory, "B", "lower")
-        if any(code != 0 for code in entry.get("exit_codes", ())):
+            yield Reading(f"{name}.memory", memory, "B", "lower", error=error)
+        if codes - {0} and not error:
             failed.append(name)
 
     failed: list[str] = []
@@ -50,3 +55,14 @@ def read(document: Document) -> Report:
         report.remarks.append(f"has the times of commands that failed, such as {failed[0][:200]}")
     report.readings += added_to(document, "results")
     return report
+
+
+def _crash_among(codes: set[int | None]) -> str | None:
+    """Why the times measure nothing, if that is so.
+
+    `--ignore-failure` is meant for a command such as `diff`, which exits 1 when it has worked. It
+    also lets through one that was killed, was not found, or failed in only some of its runs.
+    """
+    if any(code is None or code >= _CANNOT_RUN for code in codes):
+        return "the command was killed or could not be run"
+    return "the command's runs had different exit codes" if len(codes) > 1 else None

@@ -64,6 +64,15 @@ def test_hyperfine(tmp_path):
     assert "failed" in found.messages[0]
 
 
+@pytest.mark.parametrize("command", ["kill -9 $$", "./absent", "rmdir a || ! mkdir a"])
+def test_hyperfines_times_of_a_command_that_crashed_are_no_metrics(tmp_path, command):
+    options = ["-i", "--runs", "3", "--export-json", "r.json", "-n", "bad", "-n", "good"]
+    run(tmp_path, require_program("hyperfine"), *options, command, "true")
+    found, metrics = find(tmp_path / "r.json")
+    assert {name.partition(".")[0] for name in metrics} == {"good"}
+    assert {"bad", "bad.user", "bad.system"} <= found.unusable.keys()
+
+
 @pytest.mark.parametrize(("options", "unit"), [([], "s"), (["--tracemalloc"], "B")])
 def test_pyperf(tmp_path, options, unit):
     brief = ["--processes=1", "--values=3", "--loops=2", "--name=zeros", "--output=r.json"]
