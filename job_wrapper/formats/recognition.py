@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Iterator
+from typing import Any
 
 from job_wrapper.formats.files import (
     asv,
@@ -46,8 +47,9 @@ def read_file(name: str, content: bytes) -> list[Report]:
         notes.remarks.append("is empty")
         return [notes]
     value, fault = None, "is neither a JSON object nor a list"
+    repeats: list[tuple[dict[str, Any], str]] = []
     try:
-        value, is_cut_off = parse_json(text)
+        value, is_cut_off, repeats = parse_json(text)
         if is_cut_off:
             notes.messages.append("was cut off, so only its whole entries are read")
     except (ValueError, RecursionError) as error:
@@ -58,6 +60,11 @@ def read_file(name: str, content: bytes) -> list[Report]:
     if report := _read_by_tool(document, notes):
         return [notes, report]
     if plain.recognises(document):
+        # Only here is a repeated key a fault, since a tool's reader may have no use for that key.
+        for members, key in repeats:
+            members[key] = "written twice"
+        if repeats:
+            notes.messages.append(f"has different values for one key, {repeats[0][1][:200]!r}")
         return [notes, plain.read(document)]
     # It may be what a tool printed, as after `go test -bench . > bench.txt`.
     scanner = LogScanner()

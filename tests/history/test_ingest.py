@@ -229,6 +229,12 @@ def test_rays_summary_needs_a_name_and_results_a_label(ingest):
     assert "--label" in ingest('{"time": 1}', "reads.json").faults[0]
 
 
+def test_a_repeated_key_in_a_results_file_gives_no_metric(index, ingest):
+    ingest('{"time": 9, "rows": 2, "time": 1}'.encode("utf-16"), "reads.json", label="1.0")
+    [run] = runs(index)
+    assert (run["outcome"], run["measurements"]) == ("lost", {"rows": 2})
+
+
 def test_results_are_ordered_by_version_and_outlive_the_index_and_a_prune(shell, index, ingest):
     for label in ("2.10.0", "2.9.0", "2.10.0rc1", "2.9.0"):
         metric = {"perf_metric_name": "puts", "perf_metric_type": "THROUGHPUT"}

@@ -50,6 +50,22 @@ def test_results_that_are_not_json_break_a_glob(shell, suite):
     assert shell("test").code == 41
 
 
+@pytest.mark.parametrize(
+    ("given", "metric", "code"),
+    [
+        ('{"time": 9, "time": 1}', "time", 41),
+        ('{"time": 9, "time": 1, "b": ', "time", 41),
+        ('{"a": {"time": 9}, "a": {"time": 1}, "b": {"time": 1}}', "*.time", 41),
+        ('{"time": 1, "time": 1}', "time", 0),
+        ('{"time": 1, "rows": 2, "rows": 3}', "time", 0),
+    ],
+)
+def test_the_last_value_of_a_repeated_key_cannot_hide_another(shell, suite, given, metric, code):
+    (shell.dir / "given").write_text(given)
+    suite(t={"run": {"script": WRITE}, "expect": {metric: {"max": 5}}})
+    assert shell("test").code == code
+
+
 CUT_ALIKE = """printf '{"a": {"time": 1}, "b": ' | tee a.json >b.json"""
 SHARDS = {
     "both whole": ("""echo '{"time": 2}' >b.json""", 0),

@@ -25,7 +25,6 @@ from job_wrapper.history.importing.summaries import (
     read_summary,
 )
 from job_wrapper.masking.masker import Masker
-from job_wrapper.record.files import to_json_bytes
 from job_wrapper.record.folder import LARGEST_SUMMARY, RunFolder
 from job_wrapper.record.parts import SourceKind
 from job_wrapper.record.summary import Outcome
@@ -147,7 +146,9 @@ class Reader:
             yield from self._log(io.StringIO(value["content"], newline=""), path, name)
         else:
             results = self._masker.mask_results(value)
-            found = find_metrics([("It", to_json_bytes(results))])
+            # The text is read, because parsing it has kept only the last value of a repeated key.
+            text = content.decode(json.detect_encoding(content), "replace").encode()
+            found = find_metrics([("It", self._masker.mask_json(text))])
             if not (isinstance(value, dict) or found.metrics):
                 raise ValueError("a results file holds one JSON object, or a list of results")
             yield replace(self._results(found, value, path, name), results=results)
