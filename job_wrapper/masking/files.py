@@ -80,7 +80,8 @@ def _clean_chunks(path: Path, masker: Masker, deadline: Deadline) -> Iterator[by
 def _checked(chunks: Iterable[bytes], masker: Masker) -> Iterator[bytes]:
     overlap, tail = _LONGEST_ESCAPE * max(map(len, masker.secrets)), b""
     for chunk in chunks:
-        if any(map(masker.knows_secret_in, (chunk, tail + chunk[:overlap]))):
+        at_the_seam = tail and masker.knows_secret_in(tail + chunk[:overlap])
+        if at_the_seam or masker.knows_secret_in(chunk):
             raise _Found
         tail = (tail + chunk[-overlap:])[-overlap:]
         yield chunk
