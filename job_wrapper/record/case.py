@@ -1,8 +1,10 @@
 """A case of a run. Every run loads this, and few need the record's other parts."""
 
 import re
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from job_wrapper.record.summary import known_fields
 
 NOT_KEPT = "(not kept)"
 
@@ -31,7 +33,7 @@ class Case:
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> "Case":
         """Read a row without pydantic, for completing the record of a wrapper that was killed."""
-        known = {each.name: row[each.name] for each in fields(cls) if each.name in row}
+        known = known_fields(cls, row)
         known["name"] = str(row.get("name"))
         known["metrics"] = row["metrics"] if isinstance(row.get("metrics"), dict) else {}
         return cls(**known)

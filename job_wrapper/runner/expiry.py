@@ -1,6 +1,5 @@
 """The warning that credentials will expire while a test may still be running."""
 
-import math
 import time
 from collections.abc import Iterator
 
@@ -12,7 +11,7 @@ from uploaders.aws_credentials import known_expiry
 
 def expiry_warnings(backend: Backend, ref: JobRef, job: Job) -> Iterator[str]:
     plan = job.plan
-    limit = sum(step.timeout or math.inf for step in plan.steps)
+    limit = plan.total_timeout
     in_s3 = (plan.destinations.root or "").startswith("s3://")
     credentials = {
         ref.backend: (

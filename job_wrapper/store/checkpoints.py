@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from job_wrapper.deadline import Deadline
+from job_wrapper.deadline import Deadline, within
 from job_wrapper.record import layout
 from job_wrapper.record.log import log_tail
 from job_wrapper.record.summary import Summary
-from job_wrapper.store.delivery import errors_in, within
+from job_wrapper.store.delivery import errors_in
 from job_wrapper.store.recorder import Recorder
 from job_wrapper.store.workload_files import ResultsFile
 from uploaders import Courier, Result, Task

@@ -2,13 +2,12 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from job_wrapper.deadline import Deadline, no_deadline
+from job_wrapper.deadline import Deadline, no_deadline, within
 from job_wrapper.errors import UNDELIVERED, Refusal
 from job_wrapper.record import layout
 from job_wrapper.record.files import replace_file, to_json_bytes
@@ -312,12 +311,6 @@ class Delivery:
 def _entry(name: str) -> str:
     """A file's entry in `undelivered`, which has no room for each file of an artifact."""
     return f"{layout.ARTIFACTS}/" if "/" in name else name
-
-
-def within(seconds: float, deadline: Deadline) -> Deadline:
-    """The deadline, or that many seconds from now if that is sooner."""
-    end = time.monotonic() + seconds
-    return lambda: min(end, deadline())
 
 
 def errors_in(results: list[Result]) -> dict[str, str]:

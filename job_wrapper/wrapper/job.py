@@ -85,7 +85,7 @@ def _expiry_warning(plan: Plan, delivery: Delivery) -> str | None:
 
     if "s3" not in dict(delivery.stores()) or (expiry := known_expiry()) is None:
         return None
-    limit = sum(step.timeout or math.inf for step in plan.steps)
+    limit = plan.total_timeout
     if (left := expiry - time.time()) > limit:
         return None
     when = f"expire in {format_duration(int(left))}, before the run's time limit"

@@ -1,6 +1,7 @@
 """What to run, under which limits, and where the record goes."""
 
 import json
+import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -56,6 +57,11 @@ class Plan:
     def steps(self) -> tuple[Step, ...]:
         """Every command, in the order in which they run."""
         return *self.prepare, self.workload
+
+    @property
+    def total_timeout(self) -> float:
+        """The seconds that the commands may take together, which is infinite without a limit."""
+        return sum(step.timeout or math.inf for step in self.steps)
 
     @property
     def cancel_grace(self) -> float:
