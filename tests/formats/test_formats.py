@@ -63,6 +63,7 @@ def test_a_run_opens_from_its_folder_and_from_a_store(shell, run):
 def test_what_was_undelivered_can_still_be_sent(shell):
     pruned = shell("prune", "--older-than", "0", "--dry-run", "--json").objects
     assert [each["run_id"] for each in pruned if each["kept"]] == [UNSENT]
+    assert UNSENT in shell("prune", "--older-than", "0", "--dry-run").stdout.partition("Kept")[2]
     assert shell("upload", UNSENT, "--to", f"file://{shell.root}/store").code == 0
     assert "late" in (shell.root / f"store/unsent/{UNSENT}/log.txt").read_text()
 

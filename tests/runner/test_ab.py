@@ -176,7 +176,9 @@ def test_a_shallow_clone_is_named_with_a_command_that_mends_it(shell, suite, lev
     for done in (missing, cut_off):
         assert (done.code, "shallow clone" in done.stderr) == (10, True)
     git(clone, *shlex.split(cut_off.stderr.partition("with: git")[2]), "-q")
-    *trials, _answer = shell("bisect", "reads", "old", "HEAD", "--json", cwd=clone).objects
+    bisected = shell("bisect", "reads", "old", "HEAD", "--json", cwd=clone)
+    *trials, _answer = bisected.objects
+    assert "the bad end" in bisected.stderr
     ends = [(each["commit"], each["finding"]) for each in trials]
     assert ends == [(first, "good"), (last, "good")]
 

@@ -105,8 +105,10 @@ def test_a_timeout_says_what_the_workload_was_doing_and_where(shell):
 
 
 def test_an_idle_timeout(shell):
-    assert shell.run("sleep 60", "--timeout", "2").summary["outcome"] == "timeout"
+    summary = shell.run("sleep 60", "--timeout", "2").summary
+    assert summary["outcome"] == "timeout"
     assert shell.record()["snapshot"]["activity"] == "idle"
+    assert "while idle" in summary["reason"]
 
 
 def test_a_workload_in_uninterruptible_sleep_is_waiting_on_io(shell):
@@ -117,6 +119,7 @@ def test_a_workload_in_uninterruptible_sleep_is_waiting_on_io(shell):
     run = shell.run("./stuck", "--prepare-commands", build, "--timeout", "2")
     assert run.summary["outcome"] == "timeout"
     assert shell.record()["snapshot"]["activity"] == "waiting on I/O"
+    assert "while waiting on I/O" in run.summary["reason"]
 
 
 def test_the_snapshot_is_bounded_and_a_hung_py_spy_does_not_hold_the_timeout(shell):
