@@ -17,9 +17,21 @@ from job_wrapper.record.files import CHUNK_BYTES, chunks_of, replace_file
 _LONGEST_ESCAPE = 12  # of one character, as JSON writes one outside the basic plane
 _DEEPEST_ARCHIVE = 4
 _MOST_EXPANSION = 200
+_HEAD_BYTES = 512
+_ENCRYPTED = 0x1  # among a zip member's flags
 _NOT_TEXT = "it holds a secret, and only UTF-8 text can be masked"
+_UNREADABLE = "it cannot be unpacked to its end, to search it for secrets"
 _CONTROL_BYTE = re.compile(rb"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
-_ZSTD_STARTS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd writes the second.
+_SIGNATURE = re.compile(
+    rb"(?P<gzip>\x1f\x8b\x08)"
+    rb"|(?P<bzip2>BZh[1-9]1AY&SY)"
+    rb"|(?P<xz>\xfd7zXZ\x00)"
+    rb"|(?P<zstd>\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18)"  # pzstd writes the second.
+    rb"|(?:#![^\n]*\n)?(?P<zip>PK\x03\x04)"  # A zipapp begins as a script does.
+    rb"|.{257}(?P<tar>ustar(?:  )?\x00)"
+    rb"|(?P<utf16>\xff\xfe|\xfe\xff)",
+    re.DOTALL,
+)
 
 
 class Unmaskable(Exception):
@@ -74,7 +86,7 @@ def _clean_chunks(path: Path, masker: Masker, deadline: Deadline) -> Iterator[by
         return
     yield from _checked(chunks_of(path, deadline), masker)
     with path.open("rb") as file:
-        _ArchiveSearch(masker, deadline, path.stat().st_size).look_inside(file)
+        _ArchiveSearch(masker, deadline, path.stat().st_size).search(file)
 
 
 def _checked(chunks: Iterable[bytes], masker: Masker) -> Iterator[bytes]:
@@ -108,16 +120,9 @@ class _ArchiveSearch:
         self._masker, self._deadline = masker, deadline
         self._bytes_left = max(1 << 30, _MOST_EXPANSION * size)
 
-    def look_inside(self, file: IO[bytes], depth: int = 0) -> None:
+    def search(self, file: IO[bytes]) -> None:
         try:
-            for content, is_packed in _contents_of(file):
-                if depth > _DEEPEST_ARCHIVE:
-                    raise Unmaskable("its archives are nested too deeply to search for secrets")
-                if is_packed:
-                    for _ in _checked(self._chunks(content), self._masker):
-                        pass
-                    content.seek(0)
-                self.look_inside(content, depth + 1)
+            self._look_inside(file, 0)
         except _Found:
             raise Unmaskable(_NOT_TEXT) from None
         except ImportError as error:
@@ -125,9 +130,32 @@ class _ArchiveSearch:
         except (Unmaskable, TimeoutError):
             raise
         except Exception:
-            # Each library has its own errors for a damaged archive, or a file that only begins
-            # like one. What could be unpacked has been searched.
+            # Each library has its own errors for an archive that it cannot read. Another tool may
+            # still unpack the rest, so that must not go out unsearched.
+            raise Unmaskable(_UNREADABLE) from None
+
+    def _look_inside(self, file: IO[bytes], depth: int) -> None:
+        for content, is_packed in _contents_of(file):
+            if depth > _DEEPEST_ARCHIVE:
+                raise Unmaskable("its archives are nested too deeply to search for secrets")
+            if is_packed:
+                self._unpack(content, depth + 1)
+            else:
+                self._look_inside(content, depth + 1)
+
+    def _unpack(self, content: IO[bytes], depth: int) -> None:
+        head = b""
+        try:
+            for chunk in _checked(self._chunks(content), self._masker):
+                head += chunk[: _HEAD_BYTES - len(head)]
+        except EOFError:
+            # A killed workload leaves its compressed log cut short. All that is there has been
+            # searched, unless it is an archive in turn.
+            if _SIGNATURE.match(head):
+                raise Unmaskable(_UNREADABLE) from None
             return
+        content.seek(0)
+        self._look_inside(content, depth)
 
     def _chunks(self, content: IO[bytes]) -> Iterator[bytes]:
         # `read` would drop what it has unpacked if the archive is cut short.
@@ -147,39 +175,50 @@ def _contents_of(file: IO[bytes]) -> Iterator[tuple[Any, bool]]:
     The imports wait until they are needed, as most runs meet no archive.
     """
     content: Any
-    head = file.read(512)
+    if not (signature := _SIGNATURE.match(file.read(_HEAD_BYTES))):
+        return
     file.seek(0)
-    if head.startswith(b"\x1f\x8b"):
+    if signature["gzip"]:
         import gzip
 
         with gzip.open(file) as content:
             yield content, True
-    elif head.startswith(b"BZh"):
+    elif signature["bzip2"]:
         import bz2
 
         with bz2.open(file) as content:
             yield content, True
-    elif head.startswith(b"\xfd7zXZ\0"):
+    elif signature["xz"]:
         import lzma
 
         with lzma.open(file) as content:
             yield content, True
-    elif head.startswith(_ZSTD_STARTS):
+    elif signature["zstd"]:
         from job_wrapper.masking.zstd import ZstdFile
 
         with io.BufferedReader(ZstdFile(file)) as content:
             yield content, True
-    elif head.startswith(b"PK\3\4"):
-        import zipfile
-
-        with zipfile.ZipFile(file) as archive:
-            for member in archive.infolist():
-                with archive.open(member) as content:
-                    yield content, member.compress_type != zipfile.ZIP_STORED
-    elif head[257:262] == b"ustar":
+    elif signature["zip"]:
+        yield from _zip_members(file, signature.start("zip"))
+    elif signature["tar"]:
         import tarfile
 
-        with tarfile.open(fileobj=file, mode="r:") as tar:
+        # Without `ignore_zeros`, a damaged header would end the list in silence.
+        with tarfile.open(fileobj=file, mode="r:", ignore_zeros=True) as tar:
             yield from ((tar.extractfile(entry), False) for entry in tar if entry.isfile())
-    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    elif signature["utf16"]:
         yield codecs.EncodedFile(file, "utf-8", "utf-16", "replace"), True
+
+
+def _zip_members(file: IO[bytes], start: int) -> Iterator[tuple[IO[bytes], bool]]:
+    import zipfile
+
+    with zipfile.ZipFile(file) as archive:
+        members = archive.infolist()
+        # A zip that was appended to another lists only its own members.
+        if all(member.header_offset != start for member in members):
+            raise Unmaskable(_UNREADABLE)
+        for member in members:
+            if not member.flag_bits & _ENCRYPTED:
+                with archive.open(member) as content:
+                    yield content, member.compress_type != zipfile.ZIP_STORED

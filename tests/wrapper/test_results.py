@@ -3,6 +3,7 @@
 import json
 import lzma
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -281,6 +282,12 @@ def test_text_and_names_are_masked_in_the_copy_only(shell):
     assert not [path for path in shell.folder(summary).iterdir() if "secrets" in path.name]
 
 
+def require_archivers(script):
+    for program in ("zip", "zstd"):
+        if re.search(rf"\bp?{program} ", script):
+            require_program(program)
+
+
 @pytest.mark.parametrize(
     "making",
     [
@@ -298,11 +305,19 @@ def test_text_and_names_are_masked_in_the_copy_only(shell):
         "seq 999999 >first; gzip plain; tar --zstd -cf out/bad first plain.gz",
         "python -m zipfile -c a.zip plain; zstd <a.zip >out/bad",
         "iconv -t utf-16 plain >out/bad",
+        "seq 9 >first; zip -P password a.zip first; zip a.zip plain; mv a.zip out/bad",
+        "seq 99 >first; zip a.zip first plain; printf X | dd of=a.zip bs=1 seek=30 conv=notrunc;"
+        " mv a.zip out/bad",
+        "zip - plain | head -c -30 >out/bad",
+        "seq 9 >first; zip a.zip plain; zip b.zip first; cat a.zip b.zip >out/bad",
+        "mkdir app; mv plain app/__main__.py; python -m zipapp -c -p python -o out/bad app",
+        "mkdir in; gzip <plain >in/a.gz; tar cz in | head -c -8 >out/bad",
+        "seq 9 >first; gzip plain; (tar c first; tar c plain.gz) >out/bad",
+        "(seq 9 | gzip; echo interrupted; gzip <plain) >out/bad",
     ],
 )
 def test_a_file_that_cannot_be_masked_is_held_back(shell, making):
-    if "zstd" in making:
-        require_program("zstd")
+    require_archivers(making)
     # Text around the secret that is as regular as this makes every format encode it.
     text = "(seq 999; echo $API_TOKEN; seq 999 | tr 0-9 a-j) >plain"
     script = f"mkdir out; seq 999 | gzip >out/good; {text}; {making}"
@@ -312,11 +327,26 @@ def test_a_file_that_cannot_be_masked_is_held_back(shell, making):
     assert "out/bad" in summary["warnings"][0]
 
 
-def test_a_zstd_file_without_a_secret_is_copied_whole(tmp_path):
-    script = f"seq 999999 >a; tar -c a | {require_program('zstd')} >a.zst"
-    subprocess.run(["sh", "-c", script], cwd=tmp_path, check=True)
-    assert not copy_masked(tmp_path / "a.zst", tmp_path / "b", Masker([TOKEN]), no_deadline)
-    assert (tmp_path / "b").read_bytes() == (tmp_path / "a.zst").read_bytes()
+@pytest.mark.parametrize(
+    "making",
+    [
+        "tar -c a | zstd >it",
+        "gzip <a | head -c 9999 >it",
+        "gzip <a | head -c 9999 >cut.gz; tar czf it cut.gz",
+        "zip -q -P password a.zip a; mv a.zip it",
+        "zip -q - a | cat >it",
+        "mkdir app; mv a app/__main__.py; python -m zipapp -c -p python -o it app",
+        "iconv -t utf-16 a >it",
+        "iconv -t utf-16 a | head -c 9999 | gzip >it",
+        "echo BZh is how bzip2 begins >it",
+        "printf '%263s\\n' mustard >it",
+    ],
+)
+def test_a_searched_file_without_a_secret_is_copied_whole(tmp_path, making):
+    require_archivers(making)
+    subprocess.run(["sh", "-ec", f"seq 999999 >a; {making}"], cwd=tmp_path, check=True)
+    assert not copy_masked(tmp_path / "it", tmp_path / "b", Masker([TOKEN]), no_deadline)
+    assert (tmp_path / "b").read_bytes() == (tmp_path / "it").read_bytes()
 
 
 def test_an_archive_is_held_back_where_python_cannot_unpack_it(tmp_path, monkeypatch):
