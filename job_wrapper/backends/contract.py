@@ -1,5 +1,6 @@
 """What every back end provides."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -34,11 +35,10 @@ class Job:
     @property
     def time_limit(self) -> float | None:
         """The seconds that the wrapper may take in all. This is only a backstop."""
-        limits = [step.timeout for step in self.plan.steps]
-        if None in limits:
+        if math.isinf(self.plan.total_timeout):
             return None
         ending = self.plan.grace + self.plan.upload_timeout + _COLLECTING_SECONDS
-        return sum(filter(None, limits)) + ending
+        return self.plan.total_timeout + ending
 
 
 class Fault(Exception):
